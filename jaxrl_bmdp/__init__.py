@@ -16,11 +16,12 @@ from jaxrl_bmdp.block.thresholds import Thresholds
 from jaxrl_bmdp.core.driver import run
 from jaxrl_bmdp.core.policies import OpenLoop, Uniform, switch
 from jaxrl_bmdp.core.protocols import Cover, Environment, Policy
-from jaxrl_bmdp.core.rollout import Trajectories, evaluate, rollout
+from jaxrl_bmdp.core.rollout import evaluate, rollout
 from jaxrl_bmdp.core.sharding import split_episodes, sweep
 from jaxrl_bmdp.core.status import Code, Status
 from jaxrl_bmdp.core.tabular import LatentModel
 from jaxrl_bmdp.core.training import Training
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.io.serialization import load, save
 from jaxrl_bmdp.pomdp import etc
 from jaxrl_bmdp.representation.objectives import (

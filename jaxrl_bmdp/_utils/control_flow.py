@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -17,6 +18,20 @@ from jaxrl_bmdp._utils.trees import PyTree
 def is_traced(tree: PyTree) -> bool:
     """Whether any leaf is a tracer, so that its value cannot be read."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _is_concrete_array(value: Any) -> bool:
+    return isinstance(value, Array) and not isinstance(value, jax.core.Tracer)
+
+
+def to_host[T](tree: T) -> T:
+    """`tree` with NumPy arrays in place of concrete JAX arrays, for use with `get_namespace`."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if _is_concrete_array(leaf) else leaf, tree)
+
+
+def get_namespace(tree: PyTree) -> Any:
+    """`jax.numpy` if `tree` is traced, and otherwise `numpy`, which compiles nothing."""
+    return jnp if is_traced(tree) else np
 
 
 def is_staging() -> bool:

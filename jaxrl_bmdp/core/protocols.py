@@ -15,6 +15,9 @@ from jaxrl_bmdp._utils.trees import PyTree
 type Reward = Callable[[Array, Array, Array, Array], Array]
 """A user-defined reward, as a function of `(layer, obs, action, next_obs)`."""
 
+END_PREDICATES = ("is_terminal", "is_truncated")
+"""The optional members of an `Environment` that end an episode before the horizon."""
+
 
 class Environment(Protocol):
     """An episodic environment with `horizon` actions an episode.
@@ -22,6 +25,10 @@ class Environment(Protocol):
     An observation is one array, of any shape and dtype. The state is opaque to learners. An
     optional attribute `discount`, from 0 to 1, weights the reward of step t by `discount**t` in
     returns.
+
+    Two optional methods map a state to a boolean scalar: `is_terminal(state)` for the end of the
+    task, and `is_truncated(state)` for an interruption such as a time limit. Once either is true,
+    the rollout repeats the observation with reward 0, and discards what `step` returns.
     """
 
     @property

@@ -5,11 +5,14 @@ combine them with traced layer indices, so that one compiled program serves ever
 unused is simulated or stored. `rollout` and `evaluate` are built from the same functions.
 """
 
+import functools
+import operator
 from collections.abc import Callable
 
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
@@ -17,9 +20,10 @@ from jax.typing import ArrayLike
 from jaxrl_bmdp._utils.compilation import jit
 from jaxrl_bmdp._utils.random import derive_keys
 from jaxrl_bmdp.core.memory import check_memory, count_words
-from jaxrl_bmdp.core.protocols import Environment, Policy, PyTree, get_discount
+from jaxrl_bmdp.core.protocols import END_PREDICATES, Environment, Policy, PyTree, get_discount
 from jaxrl_bmdp.core.sharding import shard_episodes
 from jaxrl_bmdp.core.status import Code, Status
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.core.validation import (
     check_env,
     check_key,
@@ -43,6 +47,8 @@ class Episodes(struct.PyTreeNode):
         state: The environment's states, which learners must not read.
         reward: `[B]` the latest reward.
         total: `[B]` the return so far, with the reward of step t weighted by `discount**t`.
+        terminated: `[B]` whether the episode has terminated, if `env` has `is_terminal`.
+        truncated: `[B]` the same for `is_truncated`.
     """
 
     key: Array
@@ -51,25 +57,18 @@ class Episodes(struct.PyTreeNode):
     state: PyTree
     reward: Array
     total: Array
+    terminated: Array | None = None
+    truncated: Array | None = None
 
     @property
     def size(self) -> int:
         return self.reward.shape[0]
 
-
-@stored("core.trajectories")
-class Trajectories(struct.PyTreeNode):
-    """B whole episodes of H actions.
-
-    Attributes:
-        observations: `[B, H + 1, ...]`, from the first to the one after the last action.
-        actions: `[B, H]`.
-        rewards: `[B, H]`, undiscounted.
-    """
-
-    observations: Array
-    actions: Array
-    rewards: Array
+    @property
+    def is_running(self) -> Array:
+        """`[B]` whether the next step is part of the episode, and not padding."""
+        flags = [flag for flag in (self.terminated, self.truncated) if flag is not None]
+        return ~functools.reduce(operator.or_, flags, jnp.zeros(self.size, bool))
 
 
 @stored("core.evaluation")
@@ -88,21 +87,35 @@ def _derive_episode_keys(key: Array, layer: ArrayLike, stream: int, size: int) -
     return shard_episodes(derive_keys(key, 4 * layer + stream, (size,)))
 
 
+def _get_end_flags(env: Environment, state: PyTree) -> list[Array | None]:
+    """`Episodes.terminated` and `Episodes.truncated` for a batch of states."""
+    predicates = (getattr(env, name, None) for name in END_PREDICATES)
+    return [predicate and jax.vmap(predicate)(state).astype(bool) for predicate in predicates]
+
+
 def start_episodes(key: Array, env: Environment, size: int) -> Episodes:
     """Starts `size` episodes. A learner adds `size` to its count for every call."""
     obs, state = jax.vmap(env.reset)(_derive_episode_keys(key, 0, _RESET, size))
     zeros = jnp.zeros(size, jnp.float32)
-    return Episodes(key, jnp.zeros((), jnp.int32), obs, state, zeros, zeros)
+    return Episodes(
+        key, jnp.zeros((), jnp.int32), obs, state, zeros, zeros, *_get_end_flags(env, state)
+    )
 
 
 def step_episodes(env: Environment, episodes: Episodes, actions: Array) -> Episodes:
-    """Takes the `[B]` given actions."""
+    """Takes the `[B]` given actions. An episode that has ended stays as it is, with reward 0."""
     keys = _derive_episode_keys(episodes.key, episodes.layer, _STEP, episodes.size)
     obs, state, reward = jax.vmap(env.step)(keys, episodes.state, actions.astype(jnp.int32))
     reward = reward.astype(jnp.float32)
+    if episodes.terminated is not None or episodes.truncated is not None:
+        padding = (episodes.obs, episodes.state, jnp.zeros_like(reward))
+        select = jax.vmap(optax.tree.where)
+        obs, state, reward = select(episodes.is_running, (obs, state, reward), padding)
     weight = jnp.asarray(get_discount(env), jnp.float32) ** episodes.layer.astype(jnp.float32)
     total = episodes.total + weight * reward
-    return Episodes(episodes.key, episodes.layer + 1, obs, state, reward, total)
+    return Episodes(
+        episodes.key, episodes.layer + 1, obs, state, reward, total, *_get_end_flags(env, state)
+    )
 
 
 def init_policy_memory(policy: Policy, episodes: Episodes) -> PyTree:
@@ -184,6 +197,21 @@ def play_episodes[T](
     return episodes, records
 
 
+def record_step(before: Episodes, actions: Array, after: Episodes) -> Trajectories:
+    """One step of a batch, for `stack_steps`."""
+    lengths = None if before.truncated is None else jnp.int32(before.is_running)
+    return Trajectories(before.obs, actions, after.reward, after.terminated, lengths=lengths)
+
+
+def stack_steps(steps: Trajectories, last: Episodes) -> Trajectories:
+    """Whole episodes, from the results of `record_step` stacked by layer."""
+    steps = jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), steps)
+    return steps.replace(
+        observations=jnp.concatenate([steps.observations, last.obs[:, None]], axis=1),
+        lengths=None if steps.lengths is None else steps.lengths.sum(1, dtype=jnp.int32),
+    )
+
+
 def rollout(key: Array, env: Environment, policy: Policy, *, episodes: int) -> Trajectories:
     """Plays `episodes` whole episodes at once, and returns all that a learner could see.
 
@@ -206,16 +234,10 @@ def rollout(key: Array, env: Environment, policy: Policy, *, episodes: int) -> T
 def _sample_trajectories(
     key: Array, env: Environment, policy: Policy, size: int
 ) -> tuple[Trajectories, Status]:
-    last, records = play_episodes(
-        env,
-        policy,
-        start_episodes(key, env, size),
-        lambda before, actions, after: (before.obs, actions, after.reward),
-    )
-    obs, actions, rewards = (jnp.swapaxes(record, 0, 1) for record in records)
-    is_valid = _is_valid_action(env, actions).all(axis=0)
+    last, steps = play_episodes(env, policy, start_episodes(key, env, size), record_step)
+    is_valid = _is_valid_action(env, steps.actions).all(axis=1)
     status = Status.healthy().flag(~is_valid.all(), Code.INVALID_ACTION, jnp.argmin(is_valid))
-    return Trajectories(jnp.concatenate([obs, last.obs[:, None]], axis=1), actions, rewards), status
+    return stack_steps(steps, last), status
 
 
 def evaluate(key: Array, env: Environment, policy: Policy, *, episodes: int = 1000) -> Evaluation:

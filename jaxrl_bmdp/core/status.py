@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_bmdp._utils.control_flow import is_traced
+from jaxrl_bmdp._utils.control_flow import get_namespace, is_traced, to_host
 from jaxrl_bmdp.io.tags import stored
 
 
@@ -28,6 +28,7 @@ class Code(enum.IntEnum):
     UNBOUNDED_STATES = 10
     UNCERTAIN = 11
     INVALID_ACTION = 12
+    CONTINUOUS_STATES = 13
 
 
 _MESSAGES = {
@@ -35,8 +36,8 @@ _MESSAGES = {
     "make env.reset and env.step return finite values",
     Code.STALLED: "exploration stalled: the data do not show that anything was learned from "
     "here on; allow more episodes, or pass a decoder that suits the observations",
-    Code.CONTRADICTED: "fresh episodes contradict what was learned; "
-    "allow more episodes, or raise num_states",
+    Code.CONTRADICTED: "fresh episodes contradict what was learned, so the model is wrong; "
+    "allow more episodes, or raise num_states if you set it",
     Code.TOO_FEW_STATES: "the data show more states than num_states allows; raise num_states",
     Code.OUT_OF_RANGE: "env gave an integer observation outside the declared range; "
     "number observations from 0, and raise num_states or num_observations to cover them",
@@ -48,9 +49,21 @@ _MESSAGES = {
     "a Block MDP; use a POMDP learner such as pomdp.solve",
     Code.UNBOUNDED_STATES: "new states keep appearing, as when a layout is redrawn for each "
     "episode; fix the layout, or pass num_states",
-    Code.UNCERTAIN: "the episodes ran out before the value bounds met; allow more episodes",
+    Code.UNCERTAIN: "the policy may be good, and value_bounds holds what it earned, but the "
+    "episodes do not exclude a better one; allow more episodes",
+    Code.CONTINUOUS_STATES: "the states are continuous, since the observations never repeat and "
+    "change smoothly, so no finite set of codes is Markov; discretize the observations, or use a "
+    "learner for continuous control",
     Code.INVALID_ACTION: "policy returned an action outside range(env.num_actions); "
     "use the policy with the environment that it was made for",
+}
+_OFFLINE_MESSAGES = {
+    Code.OK: "the value bounds are estimates from logged episodes; evaluate measures the policy",
+    Code.STALLED: "the logged episodes do not tell any two states apart; "
+    "pass a decoder that suits the observations, or logs with more varied actions",
+    Code.UNCERTAIN: "the policy may be good, but the value bounds are estimates, and the logs lack "
+    "the data to exclude a better one; evaluate measures the policy, and logs with more varied "
+    "actions would narrow the estimates",
 }
 _BAD_INPUT = (Code.NOT_FINITE, Code.OUT_OF_RANGE, Code.INVALID_PRIORITIES, Code.INVALID_ACTION)
 
@@ -62,10 +75,12 @@ class Status(struct.PyTreeNode):
     Attributes:
         code: A `Code`, as an integer array.
         layer: The layer at which the run failed, or -1 if the failure has no layer.
+        is_offline: Whether the run learned from logged episodes, and so measured nothing.
     """
 
     code: Array
     layer: Array
+    is_offline: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def healthy(cls) -> Status:
@@ -83,17 +98,19 @@ class Status(struct.PyTreeNode):
         codes = np.asarray(self.code)
         if codes.ndim:
             return f"{np.sum(codes == Code.OK)} of {codes.size} ok"
-        if codes == Code.OK:
-            return "ok"
+        code = Code(int(codes))
+        text = (_MESSAGES | _OFFLINE_MESSAGES if self.is_offline else _MESSAGES).get(code)
+        outcome = {Code.OK: "ok", Code.UNCERTAIN: "not certified"}.get(code, "failed")
         location = f" at layer {int(self.layer)}" if self.layer >= 0 else ""
-        return f"failed{location}: {_MESSAGES[Code(int(codes))]}"
+        return f"{outcome}{location}: {text}" if text else outcome
 
     def flag(self, failed: ArrayLike, code: Code, layer: ArrayLike) -> Status:
         """Records `code` at `layer` if `failed`, unless an earlier failure is recorded."""
-        first = self.ok & failed
-        return Status(
-            code=jnp.where(first, code.value, self.code).astype(jnp.int32),
-            layer=jnp.where(first, layer, self.layer).astype(jnp.int32),
+        status, failed, layer = values = to_host((self, failed, layer))
+        xp, is_first = get_namespace(values), status.ok & failed
+        return self.replace(
+            code=xp.where(is_first, code.value, status.code).astype(np.int32),
+            layer=xp.where(is_first, layer, status.layer).astype(np.int32),
         )
 
     def flag_not_finite(self, layer: ArrayLike, *data: Array) -> Status:

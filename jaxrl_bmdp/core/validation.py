@@ -12,7 +12,14 @@ from jax import Array
 
 from jaxrl_bmdp._utils.compilation import jit
 from jaxrl_bmdp._utils.control_flow import is_traced
-from jaxrl_bmdp.core.protocols import Cover, Environment, Policy, PyTree, get_discount
+from jaxrl_bmdp.core.protocols import (
+    END_PREDICATES,
+    Cover,
+    Environment,
+    Policy,
+    PyTree,
+    get_discount,
+)
 
 
 def check_size(name: str, value: Any, minimum: int = 1) -> int:
@@ -94,7 +101,8 @@ def _unpack_outputs(name: str, value: Any, *parts: str) -> tuple[Any, ...]:
 def _reset_and_step(env: Environment, key: Array) -> tuple[Any, ...]:
     obs, state = _unpack_outputs("env.reset", env.reset(key), "obs", "state")
     after = env.step(key, state, jnp.zeros((), jnp.int32))
-    return obs, state, *_unpack_outputs("env.step", after, "obs", "state", "reward")
+    flags = {name: getattr(env, name)(state) for name in END_PREDICATES if getattr(env, name, None)}
+    return obs, state, *_unpack_outputs("env.step", after, "obs", "state", "reward"), flags
 
 
 _infer_step_types = cast(Any, jit(_reset_and_step)).eval_shape
@@ -123,7 +131,7 @@ def check_env(env: Any) -> Environment:
     _check_discount(get_discount(env))
     check_size("env.num_actions", env.num_actions)
     env = make_jit_argument(env)
-    obs, state, next_obs, next_state, reward = _infer_step_types(env, _get_key_spec())
+    obs, state, next_obs, next_state, reward, flags = _infer_step_types(env, _get_key_spec())
     if not isinstance(obs, jax.ShapeDtypeStruct):
         raise TypeError(f"env.reset must give one array as obs, but gave {_describe_types(obs)}")
     for name, before, after in (("obs", obs, next_obs), ("state", state, next_state)):
@@ -134,6 +142,9 @@ def check_env(env: Any) -> Environment:
             )
     if getattr(reward, "shape", None) != ():
         raise ValueError(f"env.step must give a scalar reward, but gave {_describe_types(reward)}")
+    for name, flag in flags.items():
+        if getattr(flag, "shape", None) != ():
+            raise ValueError(f"env.{name} must give a scalar, but gave {_describe_types(flag)}")
     return env
 
 

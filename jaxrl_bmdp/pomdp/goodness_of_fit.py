@@ -15,7 +15,7 @@ from jax.scipy.special import xlogy
 from jax.typing import ArrayLike
 
 from jaxrl_bmdp._utils.scatter import scatter_add
-from jaxrl_bmdp.core.rollout import Trajectories
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.pomdp.em import SymbolBatch, Tables, infer_states
 from jaxrl_bmdp.pomdp.matrices import get_layer, to_dense

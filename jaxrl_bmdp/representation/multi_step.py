@@ -9,8 +9,8 @@ from jax import Array
 from jaxrl_bmdp._utils.random import derive_keys, make_philox_key
 from jaxrl_bmdp._utils.scatter import gather_rows
 from jaxrl_bmdp._utils.trees import PyTree
-from jaxrl_bmdp.core.rollout import Trajectories
 from jaxrl_bmdp.core.training import Training, train_parameters
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.representation.encoder import Encoder
 from jaxrl_bmdp.representation.networks import MLP, Scaler, apply_network, make_initializer
 from jaxrl_bmdp.representation.objectives import EncodedBatch, Objective, compute_label_loss

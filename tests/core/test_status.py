@@ -15,7 +15,8 @@ def test_the_first_failure_is_kept():
 @pytest.mark.parametrize("code", list(Code)[1:])
 def test_every_failure_names_its_layer_and_a_fix(code):
     status = Status.healthy().flag(True, code, 7)
-    assert status.message.startswith("failed at layer 7: ")
+    assert status.message.startswith(("failed at layer 7: ", "not certified at layer 7: "))
+    assert ("failed" in status.message) == (code != Code.UNCERTAIN)
     assert "; " in status.message
     if code in (Code.NOT_FINITE, Code.OUT_OF_RANGE, Code.INVALID_PRIORITIES, Code.INVALID_ACTION):
         with pytest.raises(ValueError, match="layer 7"):
@@ -32,4 +33,4 @@ def test_each_seed_has_its_own_status():
 
 
 def test_a_failure_without_a_layer_names_none():
-    assert Status.healthy().flag(True, Code.UNCERTAIN, -1).message.startswith("failed: the ep")
+    assert Status.healthy().flag(True, Code.UNCERTAIN, -1).message.startswith("not certified: the")

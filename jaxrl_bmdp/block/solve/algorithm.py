@@ -72,7 +72,14 @@ class Solve(SolveSettings):
         sizes = {"codes": tables.encoder.code_count, "edges": tables.counts.edges.size}
         diagnostics = summarize_tables(tables, 1.0)[1]
         losses = {"log_loss": diagnostics.log_loss.mean(), "chance": diagnostics.chance.mean()}
-        return sizes | losses | vars(tables.assessment.bounds)
+        return (
+            sizes
+            | losses
+            | {
+                n: getattr(tables.assessment.bounds, n)
+                for n in ("lower", "upper", "optimum", "regret")
+            }
+        )
 
     def result(self, state: SolveState, env: Environment) -> Solution:
         return build_solution(state, self.num_states, get_discount(env))

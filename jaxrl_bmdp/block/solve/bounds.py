@@ -8,6 +8,7 @@ from jax import Array
 from jaxrl_bmdp._utils.random import make_philox_key
 from jaxrl_bmdp.block.solve.config import SolveConfig
 from jaxrl_bmdp.block.solve.counts import ModelEstimate, TransitionCounts
+from jaxrl_bmdp.core.measurement import ValueBounds
 from jaxrl_bmdp.core.tabular import argmax_with_tolerance, compute_expectation
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.representation.indexing import hash_integers
@@ -16,26 +17,6 @@ _SAMPLED_PLANS = 7
 _NOISE_ROWS = 4096
 _EXTREMES = ((jnp.min, jnp.inf), (jnp.max, -jnp.inf))
 _MIN_GAIN = 0.01  # Of the gain over uniform actions, for tasks where a constant action is optimal.
-
-
-@stored("solve.value_bounds")
-class ValueBounds(struct.PyTreeNode):
-    """Bounds that hold together in at least 95% of runs, if the codes are Markov.
-
-    They allow for sampling error, and for unseen outcomes that are as good or as bad as any that
-    was seen in their layer. No data can bound a larger reward that has never occurred.
-
-    Attributes:
-        lower: A lower bound on the expected return of the policy.
-        upper: An upper bound on it.
-        optimum: An upper bound on the expected return of any policy.
-        regret: An upper bound on the difference between the optimum and the policy's return.
-    """
-
-    lower: Array
-    upper: Array
-    optimum: Array
-    regret: Array
 
 
 @stored("solve.assessment")

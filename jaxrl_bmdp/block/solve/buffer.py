@@ -9,7 +9,7 @@ from jaxrl_bmdp._utils.compilation import jit
 from jaxrl_bmdp._utils.trees import set_entry, take
 from jaxrl_bmdp.block.solve.counts import TransitionCounts
 from jaxrl_bmdp.core.ring_buffer import RingBuffer
-from jaxrl_bmdp.core.rollout import Trajectories
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.representation.encoder import Encoder
 from jaxrl_bmdp.representation.features import CHUNK_SIZE

@@ -21,8 +21,8 @@ from jaxrl_bmdp.block.solve.stage import store_episodes
 from jaxrl_bmdp.block.solve.state import SolveState
 from jaxrl_bmdp.block.solve.summary import build_solution
 from jaxrl_bmdp.core.memory import check_memory, count_words
-from jaxrl_bmdp.core.rollout import Trajectories
 from jaxrl_bmdp.core.status import Code, Status
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.core.validation import check_key, check_size
 from jaxrl_bmdp.representation.features import CHUNK_SIZE
 from jaxrl_bmdp.representation.objectives import Objective

@@ -11,9 +11,9 @@ from jaxrl_bmdp.block.solve.buffer import EncodedEpisodes, ReplayBuffer, measure
 from jaxrl_bmdp.block.solve.config import SolveConfig
 from jaxrl_bmdp.block.solve.counts import TransitionCounts
 from jaxrl_bmdp.block.solve.state import NO_LIMIT, LearnedTables, SolveState
-from jaxrl_bmdp.core.rollout import Trajectories
 from jaxrl_bmdp.core.status import Code, Status
 from jaxrl_bmdp.core.training import Training
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.representation.codebook import CodebookConfig
 from jaxrl_bmdp.representation.encoder import Encoder
 from jaxrl_bmdp.representation.features import CHUNK_SIZE, FeatureData, map_chunks

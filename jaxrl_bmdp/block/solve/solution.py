@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from jaxrl_bmdp._utils.compilation import jit
 from jaxrl_bmdp._utils.control_flow import is_traced
 from jaxrl_bmdp._utils.trees import take
-from jaxrl_bmdp.block.solve.bounds import ValueBounds
 from jaxrl_bmdp.block.solve.counts import TransitionCounts
 from jaxrl_bmdp.block.solve.model import SparseModel, invert_codes
+from jaxrl_bmdp.core.measurement import ValueBounds
 from jaxrl_bmdp.core.memory import check_memory
 from jaxrl_bmdp.core.policies import Uniform, switch
 from jaxrl_bmdp.core.protocols import Policy, Reward

@@ -15,8 +15,8 @@ from jaxrl_bmdp.block.solve.collection import ExplorationPlan, collect_batch, pl
 from jaxrl_bmdp.block.solve.config import SolveConfig
 from jaxrl_bmdp.block.solve.state import SolveState
 from jaxrl_bmdp.core.protocols import Environment, get_discount
-from jaxrl_bmdp.core.rollout import Trajectories
 from jaxrl_bmdp.core.status import Code
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.representation.indexing import ABSENT
 
 

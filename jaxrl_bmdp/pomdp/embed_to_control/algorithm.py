@@ -16,8 +16,8 @@ from jaxrl_bmdp._utils.compilation import jit
 from jaxrl_bmdp._utils.random import derive_keys
 from jaxrl_bmdp._utils.trees import set_entry, take
 from jaxrl_bmdp.core.protocols import Environment, get_discount
-from jaxrl_bmdp.core.rollout import Trajectories
 from jaxrl_bmdp.core.status import Code, Status
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.core.validation import get_observation_spec
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.pomdp.embed_to_control import radius, rewards, search, validation

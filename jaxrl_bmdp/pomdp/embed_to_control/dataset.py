@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_bmdp._utils.trees import make_stacked_zeros, take
-from jaxrl_bmdp.core.rollout import Trajectories
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.pomdp.probability import TINY
 
 REWARD_BIN_COUNT = 8

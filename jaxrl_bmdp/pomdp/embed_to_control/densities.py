@@ -6,7 +6,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl_bmdp._utils.random import derive_keys
-from jaxrl_bmdp.core.rollout import Trajectories
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.pomdp.basis import Basis
 from jaxrl_bmdp.pomdp.embed_to_control.oracles import Oracle

@@ -12,8 +12,8 @@ from jaxrl_bmdp._utils.random import derive_keys, make_philox_key
 from jaxrl_bmdp._utils.scatter import scatter_add
 from jaxrl_bmdp._utils.trees import make_stacked_zeros
 from jaxrl_bmdp.core.protocols import PyTree
-from jaxrl_bmdp.core.rollout import Trajectories
 from jaxrl_bmdp.core.training import Training, train_parameters
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.pomdp.em import Posterior, run_forward_backward
 from jaxrl_bmdp.pomdp.embed_to_control.dataset import REWARD_BIN_COUNT, Dataset

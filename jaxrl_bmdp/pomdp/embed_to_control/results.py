@@ -4,7 +4,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl_bmdp.core.results import PolicyResult, State
-from jaxrl_bmdp.core.rollout import Trajectories
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.pomdp.embed_to_control.confidence import ConfidenceSet
 from jaxrl_bmdp.pomdp.embed_to_control.neural import LowRankFit

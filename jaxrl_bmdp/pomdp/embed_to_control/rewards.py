@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_bmdp.core.protocols import PyTree
-from jaxrl_bmdp.core.rollout import Trajectories
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.pomdp.embed_to_control.search import SearchSpace
 from jaxrl_bmdp.pomdp.model import Model
 from jaxrl_bmdp.pomdp.probability import einsum

@@ -9,7 +9,7 @@ from jax import Array
 from jaxrl_bmdp._utils.random import derive_keys, make_philox_key
 from jaxrl_bmdp._utils.trees import set_entry, take
 from jaxrl_bmdp.core.protocols import PyTree
-from jaxrl_bmdp.core.rollout import Trajectories
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.pomdp.em import SymbolBatch, Tables, compute_expected_counts
 from jaxrl_bmdp.pomdp.embed_to_control.dataset import REWARD_BIN_COUNT, Dataset

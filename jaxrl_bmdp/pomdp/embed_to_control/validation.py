@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_bmdp.core.rollout import Trajectories
 from jaxrl_bmdp.core.status import Code, Status
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.pomdp.basis import OVERLAP_SAMPLE_COUNT
 from jaxrl_bmdp.pomdp.embed_to_control.config import EtcConfig
 from jaxrl_bmdp.pomdp.embed_to_control.windows import Windows

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxrl_bmdp._utils.trees import make_stacked_zeros, set_entry, take
 from jaxrl_bmdp.core.ring_buffer import RingBuffer
-from jaxrl_bmdp.core.rollout import Trajectories
+from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.pomdp.em import SymbolBatch
 
