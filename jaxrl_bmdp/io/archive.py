@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 FORMAT = "jaxrl-bmdp"
-VERSION = 2
+VERSION = 3
 
 type PathLike = str | os.PathLike[str]
 

@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from jaxrl_bmdp.io import archive, migrations, nodes
-from jaxrl_bmdp.io.migrations.tables import IncompatibleStateError, Version1Checkpoint
+from jaxrl_bmdp.io.migrations.tables import IncompatibleStateError, SavedCheckpoint
 from jaxrl_bmdp.io.settings import (
     SOFTWARE,
     describe_defaults,
@@ -37,34 +37,29 @@ class Checkpoint[S]:
         if not os.path.exists(self._path):
             self.write(initial_state)
             return initial_state
-        version, contents, arrays = archive.read_archive(self._path, "checkpoint")
-        read_state = self._read_version_1 if version == 1 else self._read_state
-        self._written_state = state = read_state(contents, arrays, initial_state)
+        self._written_state = state = self._read_state(initial_state)
         return state
 
-    def _read_state(self, contents: Any, arrays: list[Array], initial_state: S) -> S:
+    def _read_state(self, initial_state: S) -> S:
+        version, contents, arrays = archive.read_archive(self._path, "checkpoint")
         with archive.report_corruption(self._path):
-            settings, tree = dict(contents["settings"]), contents["state"]
-        is_upgraded = settings.get(SOFTWARE) != self._settings[SOFTWARE]
-        if is_upgraded:
-            self._check_portable_settings(settings)
-            self._warn_of_upgrade()
-        else:
-            self._check_settings(settings, self._settings)
-        with archive.report_corruption(self._path, specific=nodes.UnresolvedNodeError):
-            return nodes.build(nodes.decode_json(tree, arrays), like=initial_state)
-
-    def _read_version_1(self, contents: Any, arrays: list[Array], initial_state: S) -> S:
-        checkpoint = Version1Checkpoint(
-            contents, arrays, self._settings, initial_state, self._algorithm, self._env
+            settings, tree = migrations.decode_checkpoint(version, contents, arrays)
+        saved = SavedCheckpoint(
+            settings, tree, self._settings, initial_state, self._algorithm, self._env
         )
+        is_upgraded = settings.get(SOFTWARE) != self._settings[SOFTWARE]
+        specific = nodes.UnresolvedNodeError, IncompatibleStateError
         try:
-            with archive.report_corruption(self._path, specific=IncompatibleStateError):
-                state = migrations.convert_checkpoint(checkpoint)
+            with archive.report_corruption(self._path, specific):
+                state = migrations.restore_state(version, saved)
         finally:
             # A changed setting explains a failed conversion, so its error takes precedence.
-            self._check_portable_settings(checkpoint.settings)
-        self._warn_of_upgrade()
+            if is_upgraded:
+                self._check_portable_settings(saved.settings)
+            else:
+                self._check_settings(saved.settings, self._settings)
+        if is_upgraded:
+            self._warn_of_upgrade()
         return state
 
     def _check_portable_settings(self, saved: dict[str, str]) -> None:

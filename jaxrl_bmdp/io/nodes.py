@@ -127,6 +127,21 @@ def build(tree: Any, like: Any = None) -> Any:
     return visit(tree, ())
 
 
+def map_nodes(make_node: Callable[[str, dict[str, Any]], Any], tree: Any) -> Any:
+    """Replaces each `Node` by `make_node(tag, fields)`, children before parents."""
+
+    def visit(node: Any, path: _Path) -> Any:
+        match node:
+            case Node(tag, fields):
+                return make_node(tag, _map_container(visit, fields, path))
+            case ForeignNode(description, children):
+                return ForeignNode(description, _map_container(visit, children, path))
+        container = _map_container(visit, node, path)
+        return node if container is None else container
+
+    return visit(tree, ())
+
+
 def encode_json(tree: Any) -> tuple[Any, list[Any]]:
     """Returns a node tree as JSON, and the arrays to which the JSON refers by index."""
     arrays: list[Any] = []
@@ -154,10 +169,8 @@ def encode_json(tree: Any) -> tuple[Any, list[Any]]:
     return encode(tree), arrays
 
 
-def decode_json(
-    contents: Any, arrays: Sequence[Array], make_node: Callable[[str, dict[str, Any]], Any] = Node
-) -> Any:
-    """Inverts `encode_json`. A migration passes `make_node`, which sees children before parents."""
+def decode_json(contents: Any, arrays: Sequence[Array]) -> Any:
+    """Inverts `encode_json`."""
 
     def decode(entry: Any) -> Any:
         match entry:
@@ -174,7 +187,7 @@ def decode_json(
             case {"mapping": name, "items": items}:
                 return _MAPPINGS[name]({decode(key): decode(each) for key, each in items})
             case {"class": tag, "fields": fields}:
-                return make_node(tag, {key: decode(each) for key, each in fields.items()})
+                return Node(tag, {key: decode(each) for key, each in fields.items()})
             case {"foreign": description, "items": items}:
                 return ForeignNode(description, [decode(each) for each in items])
         raise ValueError(f"unknown manifest entry {entry!r}")

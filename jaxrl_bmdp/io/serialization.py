@@ -37,6 +37,5 @@ def load(path: PathLike, *, like: Any = None) -> Any:
             tuple of such objects, or any result made with them. Its arrays are not used.
     """
     version, contents, arrays = read_archive(path, "result")
-    make_node = migrations.convert_node if version == 1 else nodes.Node
     with report_corruption(path, specific=nodes.UnresolvedNodeError):
-        return nodes.build(nodes.decode_json(contents, arrays, make_node), like)
+        return nodes.build(migrations.decode_tree(version, contents, arrays), like)

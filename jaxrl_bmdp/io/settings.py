@@ -46,8 +46,9 @@ def _is_dataclass_instance(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def _join_names(parent: str, field_name: str) -> str:
-    return field_name if parent == "algorithm" else f"{parent}.{field_name}"
+def get_field_prefix(name: str) -> str:
+    """Returns the prefix of the names of the fields of the setting `name`."""
+    return "" if name == "algorithm" else f"{name}."
 
 
 def _describe_fields(value: Any, name: str) -> dict[str, str]:
@@ -56,7 +57,7 @@ def _describe_fields(value: Any, name: str) -> dict[str, str]:
         return {name: describe_value(value, with_code=True)}
     settings = {name: describe_class(type(value))}
     for field_name, field in get_stored_fields(value).items():
-        settings |= _describe_fields(field, _join_names(name, field_name))
+        settings |= _describe_fields(field, get_field_prefix(name) + field_name)
     return settings
 
 
@@ -66,7 +67,7 @@ def describe_defaults(value: Any, name: str = "algorithm") -> dict[str, str]:
         return {}
     defaults: dict[str, str] = {}
     for field_name, stored_name in get_field_names(type(value)).items():
-        path = _join_names(name, stored_name)
+        path = get_field_prefix(name) + stored_name
         defaults |= describe_defaults(getattr(value, field_name), path)
         default = value.__dataclass_fields__[field_name].default
         if default is not dataclasses.MISSING:

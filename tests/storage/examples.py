@@ -1,12 +1,14 @@
-"""The runs behind the version-1 fixtures, which commit c464a78 wrote.
+"""The runs behind the fixtures. Commit 7d3a37c wrote those in `format-2/`, and c464a78 the others.
 
 To add one, run `python PATH/TO/examples.py NAME ...` with that commit's package on `PYTHONPATH`.
 A result fixture contains a result, observations, and the actions that the result took on them.
 """
 
 import contextlib
+import shutil
 import sys
 import types
+import zipfile
 from pathlib import Path
 
 import flax.linen as nn
@@ -58,6 +60,11 @@ def run_psdp(key, env, **options):
     return jb.psdp(key, env, jb.load(FIXTURES / "musik-comp.jb")[0].cover, **options)
 
 
+def run_offline(key, env, **options):
+    trajectories = jb.rollout(key, env, jb.Uniform(env.num_actions), episodes=400)
+    return jb.solve_offline(key, trajectories, num_actions=env.num_actions, **options)
+
+
 SIZES = {"num_states": 3, "samples": 600}
 BUDGET = {"num_states": 3, "episodes": 1500}
 NETWORKS = {
@@ -88,6 +95,29 @@ EXAMPLES = {
     "etc-low-rank": (make_beacons, jb.etc, {"num_states": 3, "episodes": 3000}),
     "plan": (make_tiger, lambda key, env: jb.pomdp.plan(env), {}),
     "plan-point-based": (make_beacons, lambda key, env: jb.pomdp.plan(env, points=8), {}),
+    "format-2/solve-exact": (make_tabular_lock, jb.solve, {"episodes": 400}),
+    "format-2/solve-codebook": (make_lock, jb.solve, {"episodes": 400}),
+    "format-2/solve-own-decoder": (
+        make_lock,
+        jb.solve,
+        {"episodes": 400, "decoder": OwnDecoder(3), "proposals": False},
+    ),
+    "format-2/solve-offline": (make_tabular_lock, run_offline, {}),
+    "format-2/pomdp-solve": (make_tiger, jb.pomdp.solve, {"episodes": 640, "num_states": 6}),
+    "format-2/pomdp-solve-encoder": (
+        make_beacons,
+        jb.pomdp.solve,
+        {"episodes": 640, "num_states": 6, "num_observations": 6},
+    ),
+    "format-2/musik-comp": (make_lock, jb.musik_comp, SIZES),
+    "format-2/musik-tab": (make_tabular_lock, jb.musik_tab, SIZES),
+    "format-2/psdp": (make_lock, run_psdp, SIZES),
+    "format-2/etc": (
+        make_tiger,
+        jb.etc,
+        {"num_states": 2, "num_observations": 2, "episodes": 3000},
+    ),
+    "format-2/etc-low-rank": (make_beacons, jb.etc, {"num_states": 3, "episodes": 3000}),
 }
 CHECKPOINTED = (
     "solve",
@@ -102,7 +132,14 @@ CHECKPOINTED = (
     "briee",
     "lsvi-ucb",
     "etc",
+    "format-2/solve-exact",
+    "format-2/solve-codebook",
+    "format-2/pomdp-solve",
+    "format-2/pomdp-solve-encoder",
+    "format-2/musik-comp",
+    "format-2/etc",
 )
+VALUES = "values", "format-2/values"
 ENV_KEY, LEARNER_KEY, ROLLOUT_KEY = jax.random.split(jax.random.key(0), 3)
 
 
@@ -172,13 +209,13 @@ def interrupt_after(step):
 
 def write_fixtures(name):
     """Writes the fixtures of `name` that do not exist yet."""
-    if name == "values":
-        return jb.save(FIXTURES / "values.jb", make_values())
+    if name in VALUES:
+        return jb.save(FIXTURES / f"{name}.jb", make_values())
     if name in CHECKPOINTED:
         with contextlib.suppress(KeyboardInterrupt):
             path = CHECKPOINTS / f"{name}.unfinished"
             run_example(name, checkpoint=path, callback=interrupt_after(1))
-        result = run_example(name, checkpoint=CHECKPOINTS / f"{name}.finished")
+        result = run_example(name, checkpoint=shutil.copy(path, path.with_suffix(".finished")))
     else:
         result = run_example(name)
     env = make_env(name)
@@ -191,7 +228,18 @@ def write_fixtures(name):
         jb.save(FIXTURES / f"{name}.jb", (result, observations, actions))
 
 
+def compress_archive(path):
+    """Deflates the members, which are mostly the zeros of unused table rows."""
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+
+
 if __name__ == "__main__":
     for name in sys.argv[1:]:
         write_fixtures(name)
+        for path in FIXTURES.rglob(f"{name}.*"):
+            compress_archive(path)
         print(name, flush=True)

@@ -1,4 +1,4 @@
-"""Checkpoints that the first release wrote, in format version 1, resume."""
+"""Checkpoints that earlier releases wrote, in format versions 1 and 2, resume."""
 
 import contextlib
 import shutil
@@ -20,8 +20,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:checkpoint .* was not made with"),
 ]
 
-CONTINUED = [name for name in CHECKPOINTED if name != "solve"]
-"""A `solve` checkpoint becomes a warm start instead, which is tested in tests/block."""
+CONTINUED = [name for name in CHECKPOINTED if "solve" not in name]
+"""The checkpoints that continue exactly. Those of `solve` and `pomdp.solve` may be warm starts."""
 
 
 def copy_checkpoint(file_name, directory):
@@ -55,7 +55,7 @@ def test_an_unfinished_checkpoint_restores_the_state_after_one_step(name, tmp_pa
         run_example(name, checkpoint=copy_checkpoint(f"{name}.unfinished", tmp_path))
 
 
-@pytest.mark.parametrize("name", ["musik-comp", "musik-tab", "lsvi-ucb"])
+@pytest.mark.parametrize("name", ["musik-comp", "musik-tab", "lsvi-ucb", "format-2/musik-comp"])
 def test_an_unfinished_checkpoint_runs_to_a_correct_result(name, tmp_path):
     path, log = copy_checkpoint(f"{name}.unfinished", tmp_path), []
     result = run_example(name, checkpoint=path, callback=log.append)
@@ -70,6 +70,26 @@ def test_an_unfinished_checkpoint_runs_to_a_correct_result(name, tmp_path):
     assert run_example(name, checkpoint=path, callback=pytest.fail).episodes == result.episodes
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["finished", "unfinished"])
+@pytest.mark.parametrize(
+    ("name", "min_return"),
+    [
+        ("solve-exact", 0.95),
+        ("solve-codebook", 0.95),
+        ("pomdp-solve", 0),
+        ("pomdp-solve-encoder", 0.6),
+    ],
+)
+def test_a_version_2_checkpoint_of_solve_gives_a_good_policy(name, min_return, suffix, tmp_path):
+    name = f"format-2/{name}"
+    path = copy_checkpoint(f"{name}.{suffix}", tmp_path)
+    result = run_example(name, checkpoint=path)
+    env, key = make_env(name), jax.random.key(1)
+    assert jb.evaluate(key, env, result.policy).mean_return > min_return
+    assert run_example(name, checkpoint=path, callback=pytest.fail).episodes == result.episodes
+
+
 @pytest.mark.parametrize(
     ("name", "overrides", "message"),
     [
@@ -77,6 +97,7 @@ def test_an_unfinished_checkpoint_runs_to_a_correct_result(name, tmp_path):
         ("musik-comp", {"num_states": 4}, "num_states was 3, and is now 4"),
         ("musik", {"objective": jb.Contrastive()}, "objective was None"),
         ("musik-tab", {"thresholds": jb.Thresholds(rollout_bonus=1.0)}, "rollout_bonus was 3.0"),
+        ("format-2/musik-comp", {"samples": 700}, "samples was 600, and is now 700"),
         ("lsvi-ucb", {"bonus": 0.5}, "bonus was"),
     ],
 )

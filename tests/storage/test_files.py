@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrl_bmdp as jb
+from jaxrl_bmdp.io.archive import VERSION
 from jaxrl_bmdp.representation.networks import MLP
 from tests.toys import assert_same
 
@@ -120,8 +121,8 @@ def test_foreign_files_are_refused(path):
 
 
 def test_a_newer_file_requires_an_upgrade(path):
-    edit_manifest(path, version=3)
-    with pytest.raises(ValueError, match=r"version 3, which is newer.*upgrade"):
+    edit_manifest(path, version=VERSION + 1)
+    with pytest.raises(ValueError, match=rf"version {VERSION + 1}, which is newer.*upgrade"):
         jb.load(path)
 
 

@@ -1,4 +1,4 @@
-"""Results that the first release saved, in format version 1, load and act as they did."""
+"""Results that earlier releases saved, in format versions 1 and 2, load and act as they did."""
 
 import jax
 import numpy as np
@@ -8,6 +8,7 @@ import jaxrl_bmdp as jb
 from tests.storage.examples import (
     EXAMPLES,
     FIXTURES,
+    VALUES,
     OwnDecoder,
     make_env,
     make_values,
@@ -23,7 +24,7 @@ def load_fixture(name):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_a_version_1_result_takes_the_recorded_actions(name):
+def test_a_released_result_takes_the_recorded_actions(name):
     result, observations, expected = load_fixture(name)
     actions = replay_actions(result, observations)
     assert actions.keys() == expected.keys()
@@ -32,19 +33,21 @@ def test_a_version_1_result_takes_the_recorded_actions(name):
         np.testing.assert_array_equal(actions[part], expected[part])
 
 
-@pytest.mark.parametrize("name", [*EXAMPLES, "values"])
-def test_a_version_1_file_round_trips_through_the_current_format(name, tmp_path):
+@pytest.mark.parametrize("name", [*EXAMPLES, *VALUES])
+def test_a_released_file_round_trips_through_the_current_format(name, tmp_path):
     loaded = load_fixture(name)
     jb.save(tmp_path / "copy.jb", loaded)
     assert_same(jb.load(tmp_path / "copy.jb", like=OwnDecoder(3)), loaded)
 
 
-def test_version_1_values_have_the_types_of_newly_constructed_ones():
-    assert jax.eval_shape(lambda: load_fixture("values")) == jax.eval_shape(make_values)
+@pytest.mark.parametrize("name", VALUES)
+def test_released_values_have_the_types_of_newly_constructed_ones(name):
+    assert jax.eval_shape(lambda: load_fixture(name)) == jax.eval_shape(make_values)
 
 
-def test_version_1_environments_equal_newly_constructed_ones():
-    values = load_fixture("values")
+@pytest.mark.parametrize("name", VALUES)
+def test_released_environments_equal_newly_constructed_ones(name):
+    values = load_fixture(name)
     assert_same(values["lock"], make_env("musik"))
     assert_same(values["tiger"], make_env("etc"))
 

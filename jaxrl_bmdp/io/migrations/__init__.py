@@ -1,25 +1,74 @@
-"""Converts results and checkpoints of format version 1 to the current types.
+"""Converts results and checkpoints of earlier format versions to the current types.
 
 Version 1 identifies a class by its signature (its Python name and sorted field names), and stores
-a checkpoint's state by position. Each package's conversions are in the module of the same name.
+a checkpoint's state by position. `CLASSES` converts it to a node tree of version 2, which
+`VERSION_2_CLASSES` converts by tag. Each package's tables are in the module of the same name.
 """
 
+import functools
 import re
 from typing import Any
 
+from jax import Array
+
 from jaxrl_bmdp.io.migrations import block, core, etc, pomdp, solve
-from jaxrl_bmdp.io.migrations.tables import FieldRenaming, Version1Checkpoint
-from jaxrl_bmdp.io.nodes import Node
+from jaxrl_bmdp.io.migrations.tables import ClassTable, FieldRenaming, SavedCheckpoint
+from jaxrl_bmdp.io.nodes import Node, build, decode_json, map_nodes
+from jaxrl_bmdp.io.settings import get_field_prefix
 from jaxrl_bmdp.io.tags import get_stored_classes
 
 CLASSES = core.CLASSES | block.CLASSES | pomdp.CLASSES | etc.CLASSES | solve.CLASSES
 CHECKPOINTS = block.CHECKPOINTS | etc.CHECKPOINTS | solve.CHECKPOINTS
+VERSION_2_CLASSES = pomdp.VERSION_2_CLASSES | etc.VERSION_2_CLASSES | solve.VERSION_2_CLASSES
+VERSION_2_CHECKPOINTS = (
+    pomdp.VERSION_2_CHECKPOINTS | etc.VERSION_2_CHECKPOINTS | solve.VERSION_2_CHECKPOINTS
+)
 
 
-def convert_node(signature: str, fields: dict[str, Any]) -> Any:
-    """Returns the node tree of a version-1 instance whose `fields` are already converted."""
-    entry = CLASSES.get(signature, signature)
+def _convert_node(table: ClassTable, name: str, fields: dict[str, Any]) -> Any:
+    entry = table.get(name, name)
     return Node(entry, fields) if isinstance(entry, str) else entry(fields)
+
+
+def decode_tree(version: int, contents: Any, arrays: list[Array]) -> Any:
+    """Returns the current node tree of JSON `contents` in the format `version`."""
+    tree = decode_json(contents, arrays)
+    for table in (CLASSES, VERSION_2_CLASSES)[version - 1 :]:
+        tree = map_nodes(functools.partial(_convert_node, table), tree)
+    return tree
+
+
+def decode_checkpoint(version: int, contents: Any, arrays: list[Array]) -> tuple[Any, Any]:
+    """Returns the `settings` and the `state` of a `SavedCheckpoint`."""
+    if version == 1:
+        return dict(contents), arrays
+    return dict(contents["settings"]), decode_tree(version, contents["state"], arrays)
+
+
+def restore_state(version: int, checkpoint: SavedCheckpoint) -> Any:
+    """Returns the current state for `checkpoint`, and converts its settings in place."""
+    convert = None
+    if version <= 2:
+        table = CHECKPOINTS if version == 1 else VERSION_2_CHECKPOINTS
+        convert = table.get(checkpoint.settings["algorithm"])
+        if version == 1:
+            _convert_version_1_settings(checkpoint, "algorithm")
+        _convert_version_2_settings(checkpoint)
+    if convert is not None:
+        return convert(checkpoint)
+    if version == 1:
+        return checkpoint.unflatten(checkpoint.state)
+    return build(checkpoint.state, like=checkpoint.initial_state)
+
+
+def _convert_version_2_settings(checkpoint: SavedCheckpoint) -> None:
+    """Applies each `FieldRenaming`, to nested settings first so that their names stay valid."""
+    for name in sorted(
+        checkpoint.settings, reverse=True, key=lambda key: len(get_field_prefix(key))
+    ):
+        entry = VERSION_2_CLASSES.get(checkpoint.settings.get(name, ""))
+        if isinstance(entry, FieldRenaming):
+            checkpoint.rename_fields(name, entry)
 
 
 def _find_entry(class_name: str, field_names: set[str]) -> Any:
@@ -41,9 +90,9 @@ def _convert_description(description: str) -> str:
     return re.sub(r"\w+(?=\()", get_replacement, description)
 
 
-def _convert_settings(checkpoint: Version1Checkpoint, name: str) -> None:
+def _convert_version_1_settings(checkpoint: SavedCheckpoint, name: str) -> None:
     """Applies `CLASSES` to the class and field names of the setting `name` and those below it."""
-    prefix = "" if name == "algorithm" else f"{name}."
+    prefix = get_field_prefix(name)
     below = (key.removeprefix(prefix) for key in checkpoint.settings if key.startswith(prefix))
     field_names = [key for key in below if "." not in key and prefix + key != name]
     description = checkpoint.settings[name]
@@ -56,26 +105,11 @@ def _convert_settings(checkpoint: Version1Checkpoint, name: str) -> None:
     elif entry is None:
         checkpoint.settings[name] = _convert_description(description)
     elif isinstance(entry, FieldRenaming):
-        checkpoint.settings[name] = entry.tag
-        renamed = {old: entry.new_names.get(old, old) for old in field_names}
-        # Two phases, because a new name may be another field's old name.
-        for old_name in field_names:
-            checkpoint.rename_setting(prefix + old_name, f"{prefix}~{old_name}")
-        for old_name, new_name in renamed.items():
-            if new_name is None:
-                checkpoint.drop_setting(f"{prefix}~{old_name}")
-            else:
-                checkpoint.rename_setting(f"{prefix}~{old_name}", prefix + new_name)
-        field_names = [new_name for new_name in renamed.values() if new_name is not None]
+        checkpoint.rename_fields(name, entry)
+        new_names = (entry.new_names.get(old_name, old_name) for old_name in field_names)
+        field_names = [new_name for new_name in new_names if new_name is not None]
     else:
         # A restructured class has no single tag, so only its fields are compared.
         del checkpoint.settings[name]
     for field_name in field_names:
-        _convert_settings(checkpoint, prefix + field_name)
-
-
-def convert_checkpoint(checkpoint: Version1Checkpoint) -> Any:
-    """Returns the current state for `checkpoint`, and converts its settings in place."""
-    convert = CHECKPOINTS.get(checkpoint.settings["algorithm"])
-    _convert_settings(checkpoint, "algorithm")
-    return convert(checkpoint) if convert else checkpoint.unflatten(checkpoint.arrays)
+        _convert_version_1_settings(checkpoint, prefix + field_name)

@@ -12,7 +12,7 @@ from jaxrl_bmdp.io.fingerprints import describe_value
 from jaxrl_bmdp.io.migrations.tables import (
     CheckpointTable,
     ClassTable,
-    Version1Checkpoint,
+    SavedCheckpoint,
     rename_fields,
 )
 from jaxrl_bmdp.io.nodes import Node
@@ -118,9 +118,9 @@ def _is_decoder(node: Any) -> bool:
     return get_tag(type(node)) == _DECODER
 
 
-def _convert_leaves(checkpoint: Version1Checkpoint) -> Iterator[Array]:
+def _convert_leaves(checkpoint: SavedCheckpoint) -> Iterator[Array]:
     """Yields the saved arrays in the current order, in which a decoder starts with its `kind`."""
-    arrays = iter(checkpoint.arrays)
+    arrays = iter(checkpoint.state)
     for node in jax.tree.leaves(checkpoint.initial_state, is_leaf=_is_decoder):
         saved = list(itertools.islice(arrays, len(jax.tree.leaves(node))))
         if _is_decoder(node):
@@ -130,14 +130,14 @@ def _convert_leaves(checkpoint: Version1Checkpoint) -> Iterator[Array]:
     yield from arrays
 
 
-def _convert_cover_learner(checkpoint: Version1Checkpoint) -> Any:
+def _convert_cover_learner(checkpoint: SavedCheckpoint) -> Any:
     """Visit counts are new, and matter only to an exploration rule, so they start at zero."""
     return checkpoint.unflatten(
         [*_convert_leaves(checkpoint), checkpoint.initial_state.visit_counts]
     )
 
 
-def _convert_psdp(checkpoint: Version1Checkpoint) -> Any:
+def _convert_psdp(checkpoint: SavedCheckpoint) -> Any:
     """The cover is a setting, so the descriptions of its decoders are converted too."""
     settings = checkpoint.settings
     for prefix in [name.removesuffix("trained") for name in settings if name.endswith(".trained")]:
@@ -148,7 +148,7 @@ def _convert_psdp(checkpoint: Version1Checkpoint) -> Any:
     return checkpoint.unflatten(list(_convert_leaves(checkpoint)))
 
 
-def _convert_lsvi(checkpoint: Version1Checkpoint) -> Any:
+def _convert_lsvi(checkpoint: SavedCheckpoint) -> Any:
     """The earliest runs have no optimistic prior, and their default bonus H / 5 is superseded."""
     settings = checkpoint.settings
     former_default = describe_value(jnp.float32(0.2 * int(settings["env.horizon"])))
@@ -157,7 +157,7 @@ def _convert_lsvi(checkpoint: Version1Checkpoint) -> Any:
     return checkpoint.unflatten(list(_convert_leaves(checkpoint)))
 
 
-def _convert_briee(checkpoint: Version1Checkpoint) -> Any:
+def _convert_briee(checkpoint: SavedCheckpoint) -> Any:
     """A run continues with the current defaults of the game, in place of the former defaults."""
     settings = checkpoint.settings
     if settings["game.published"] == "False":

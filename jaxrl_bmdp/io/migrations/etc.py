@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_bmdp.io.migrations.tables import CheckpointTable, ClassTable, Version1Checkpoint
+from jaxrl_bmdp.io.migrations.tables import CheckpointTable, ClassTable, SavedCheckpoint
 from jaxrl_bmdp.io.nodes import Node, build
 
 _MODEL_TABLES = "start", "transitions", "emissions", "first_emissions", "rewards"
@@ -41,7 +41,7 @@ def _convert_state(fields: dict[str, Any]) -> Node:
     return Node("pomdp.etc.state", {name: fields[name] for name in kept} | converted)
 
 
-def _read_state_fields(old: Version1Checkpoint) -> dict[str, Any]:
+def _read_state_fields(old: SavedCheckpoint) -> dict[str, Any]:
     """The fields of the version-1 state, whose arrays were stored by position."""
     initial = old.initial_state
     basis, model, policy = None, initial.representation.model, initial.policy
@@ -58,12 +58,12 @@ def _read_state_fields(old: Version1Checkpoint) -> dict[str, Any]:
         "optimists": policy,
         "history": initial.history,
     }
-    values = jax.tree.unflatten(jax.tree.structure(list(templates.values())), old.arrays)
+    values = jax.tree.unflatten(jax.tree.structure(list(templates.values())), old.state)
     fields = dict(zip(templates, values, strict=True))
     return fields | {"fits": dict(zip(("model", *_FIT_ARRAYS), fields["fits"], strict=True))}
 
 
-def _convert_checkpoint(old: Version1Checkpoint) -> Any:
+def _convert_checkpoint(old: SavedCheckpoint) -> Any:
     """Keeps the episodes. An unfinished low-rank run trains its networks on them from scratch."""
     # Version 1 ran at discount 1 whatever the model stored, so that discount is accepted too.
     if old.current_settings.get("env.discount") == "1.0":
@@ -101,3 +101,7 @@ CLASSES: ClassTable = {
 }
 
 CHECKPOINTS: CheckpointTable = {"Etc": _convert_checkpoint}
+
+VERSION_2_CLASSES: ClassTable = {}
+
+VERSION_2_CHECKPOINTS: CheckpointTable = {}

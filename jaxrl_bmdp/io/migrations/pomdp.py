@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jaxrl_bmdp.io.migrations.tables import ClassTable
+from jaxrl_bmdp.io.migrations.tables import CheckpointTable, ClassTable
 from jaxrl_bmdp.io.nodes import Node
 
 
@@ -31,3 +31,7 @@ CLASSES: ClassTable = {
     "BeliefPolicy(actions, model, vectors)": "pomdp.belief_policy",
     "Mixture(policies, weights)": "pomdp.mixture",
 }
+
+VERSION_2_CLASSES: ClassTable = {}
+
+VERSION_2_CHECKPOINTS: CheckpointTable = {}

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_bmdp.io.migrations.tables import CheckpointTable, ClassTable, Version1Checkpoint
+from jaxrl_bmdp.io.migrations.tables import CheckpointTable, ClassTable, SavedCheckpoint
 from jaxrl_bmdp.io.nodes import Node, build
 
 _LEADING_ARRAYS = 5  # The key, the step, the episode count and the two arrays of the status.
@@ -61,7 +61,7 @@ def _convert_solution(fields: dict[str, Any]) -> Node:
     return Node("solve.solution", kept | added | {"code_examples": fields["examples"]})
 
 
-def _rebuild_networks(old: Version1Checkpoint, cells: int, obs: Array) -> list[tuple[Any, Any]]:
+def _rebuild_networks(old: SavedCheckpoint, cells: int, obs: Array) -> list[tuple[Any, Any]]:
     """The networks that a version-1 run with these settings had, and their variables' shapes."""
     if (own := old.algorithm.decoder) is not None:
         nodes = [Node("representation.concatenated_ensemble", {"module": own, "outputs": cells})]
@@ -80,12 +80,12 @@ def _rebuild_networks(old: Version1Checkpoint, cells: int, obs: Array) -> list[t
     return [(m, jax.eval_shape(lambda m=m: init_variables(m))) for m in map(build, nodes)]
 
 
-def _convert_checkpoint(old: Version1Checkpoint) -> Any:
+def _convert_checkpoint(old: SavedCheckpoint) -> Any:
     """Rebuilds the solution so far, and starts a run from it. Only new episodes are counted."""
-    arrays: Iterator[Array] = iter(old.arrays[_LEADING_ARRAYS:])
-    key, _, episodes = old.arrays[:3]
+    arrays: Iterator[Array] = iter(old.state[_LEADING_ARRAYS:])
+    key, _, episodes = old.state[:3]
     kind, origin, weights, bias, mean, scale = (next(arrays) for _ in range(_DECODER_ARRAYS - 1))
-    has_networks = len(old.arrays) > _LEADING_ARRAYS + _DECODER_ARRAYS + _TRAILING_ARRAYS
+    has_networks = len(old.state) > _LEADING_ARRAYS + _DECODER_ARRAYS + _TRAILING_ARRAYS
     obs = old.initial_state.buffer.observations[0, 0]
     networks = _rebuild_networks(old, bias.shape[1], obs) if has_networks else []
     variables = tuple(jax.tree.map(lambda _: next(arrays), shapes) for _, shapes in networks)
@@ -124,3 +124,7 @@ CLASSES: ClassTable = {
 }
 
 CHECKPOINTS: CheckpointTable = {"Solve": _convert_checkpoint}
+
+VERSION_2_CLASSES: ClassTable = {}
+
+VERSION_2_CHECKPOINTS: CheckpointTable = {}

@@ -1,19 +1,19 @@
-"""The types in which the conversions from format version 1 are written."""
+"""The types in which the conversions from earlier format versions are written."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
 
 from jaxrl_bmdp.io.nodes import Node
+from jaxrl_bmdp.io.settings import get_field_prefix
 
 type ClassTable = dict[str, str | Callable[[dict[str, Any]], Any]]
-"""Maps a version-1 signature to a tag, or to a function from converted fields to a node tree."""
+"""Maps a stored class name to a tag, or to a function from converted fields to a node tree."""
 
-type CheckpointTable = dict[str, Callable[[Version1Checkpoint], Any]]
-"""Maps an algorithm's version-1 class name to a function that returns the current state."""
+type CheckpointTable = dict[str, Callable[[SavedCheckpoint], Any]]
+"""Maps an algorithm's stored class name to a function that returns the current state."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,18 +42,18 @@ def _select_subtree(settings: dict[str, str], name: str) -> dict[str, str]:
 
 
 @dataclasses.dataclass
-class Version1Checkpoint:
-    """A version-1 checkpoint, and the run that resumes from it.
+class SavedCheckpoint:
+    """The contents of a checkpoint file, and the run that resumes from it.
 
     Attributes:
         settings: The saved descriptions by dotted name. They are compared after the conversion.
-        arrays: The leaves of the saved state, in pytree order.
+        state: The saved state as a node tree. In version 1, the list of its leaves.
         current_settings: The descriptions of the resuming run's settings.
         initial_state: The result of `algorithm.init`.
     """
 
     settings: dict[str, str]
-    arrays: list[Array]
+    state: Any
     current_settings: dict[str, str]
     initial_state: Any
     algorithm: Any
@@ -69,6 +69,19 @@ class Version1Checkpoint:
         for key in _select_subtree(self.settings, name):
             del self.settings[key]
         self.settings |= _select_subtree(self.current_settings, name)
+
+    def rename_fields(self, name: str, renaming: FieldRenaming) -> None:
+        """Applies `renaming` to the setting `name`, which is a dataclass, and to its fields."""
+        self.settings[name] = renaming.tag
+        prefix = get_field_prefix(name)
+        # Two phases, because a new name may be another field's old name.
+        for old_name in renaming.new_names:
+            self.rename_setting(prefix + old_name, f"{prefix}~{old_name}")
+        for old_name, new_name in renaming.new_names.items():
+            if new_name is None:
+                self.drop_setting(f"{prefix}~{old_name}")
+            else:
+                self.rename_setting(f"{prefix}~{old_name}", prefix + new_name)
 
     def unflatten(self, arrays: Sequence[Any]) -> Any:
         """Returns `initial_state` with `arrays` as its leaves, whose types must match."""
