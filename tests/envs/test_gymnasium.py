@@ -97,6 +97,8 @@ def test_terminal_states_are_absorbing_and_never_reset():
     position = trajectories.observations[..., 0]
     is_running = position[:, :-1] <= 4
     assert not is_running.all()
+    np.testing.assert_array_equal(trajectories.terminated, position[:, 1:] > 4)
+    np.testing.assert_array_equal(trajectories.is_played, is_running)
     np.testing.assert_array_equal(trajectories.rewards, is_running * (trajectories.actions + 1))
     np.testing.assert_array_equal(np.floor(np.diff(position)), trajectories.rewards)
     assert not np.diff(position)[~is_running].any()
@@ -105,6 +107,17 @@ def test_terminal_states_are_absorbing_and_never_reset():
     assert_same(trajectories, play_uniformly(env))
     other = play_uniformly(env, jax.random.key(1))
     assert not np.array_equal(trajectories.observations, other.observations)
+
+
+def test_a_time_limit_truncates_and_does_not_terminate():
+    calls = collections.Counter()
+    env = jb.envs.from_gymnasium(lambda: wrappers.TimeLimit(Drift(calls), 2), horizon=5)
+    trajectories = play_uniformly(env)
+    assert (trajectories.lengths == 2).all()
+    assert not trajectories.rewards[:, 2:].any()
+    is_terminal = (trajectories.actions[:, :2] == 1).all(axis=1)
+    assert 0 < is_terminal.sum() < 20
+    np.testing.assert_array_equal(trajectories.terminated[:, -1], is_terminal)
 
 
 def test_max_simulators_does_not_change_the_episodes():
@@ -222,6 +235,32 @@ def test_observations_keep_their_values_in_32_bits(space, observe, expected):
 def test_an_observation_that_32_bits_cannot_represent_is_refused(space, observe):
     with pytest.raises(ValueError, match=r"observation.* value .*32 cannot represent"):
         adapt_clock(space, observe)
+
+
+@pytest.mark.parametrize(
+    ("space", "value"),
+    [
+        (spaces.Discrete(3), -1),
+        (spaces.Discrete(3), 3),
+        (spaces.Discrete(3), 0.5),
+        (spaces.Discrete(3, start=1), 0),
+        (spaces.MultiDiscrete([2, 2]), np.array([2, 0])),
+        (spaces.MultiDiscrete([2, 2]), np.array([0, -1])),
+        (spaces.MultiBinary(1), np.array([0.5])),
+        (spaces.Box(0, 1, (2,)), np.zeros(3)),
+        (spaces.Text(2, charset="ab"), "c"),
+        (spaces.OneOf([spaces.Discrete(2), spaces.Discrete(2)]), (0, -1)),
+    ],
+)
+def test_a_nested_value_that_the_encoding_cannot_represent_is_refused(space, value):
+    with pytest.raises(ValueError, match=r"observation\['key'\]\[0\] (has|is) "):
+        adapt_clock(spaces.Dict(key=spaces.Tuple([space])), lambda _: {"key": (value,)})
+
+
+def test_a_nested_value_outside_its_box_is_kept():
+    space = spaces.Tuple([spaces.Box(0, 255, (1,), np.uint8), spaces.MultiDiscrete([2, 3])])
+    obs, _ = step_pool(adapt_clock(space, lambda _: (np.array([300]), np.array([1, 2]))))
+    assert obs.tolist() == [[300, 0, 1, 0, 0, 1]]
 
 
 def make_random_lake(**options):

@@ -14,6 +14,7 @@ from gymnax.wrappers import FlattenObservationWrapper
 
 import jaxrl_bmdp as jb
 from jaxrl_bmdp.core.validation import check_env
+from tests.envs.exports import END_CASES, Counter
 
 KEY = jax.random.key(0)
 SEA, PARAMS = gymnax.make("DeepSea-bsuite", size=5)
@@ -59,6 +60,23 @@ def test_a_truncated_episode_keeps_its_last_observation():
     obs, rewards = play_actions(env, RIGHT)
     assert np.argwhere(obs)[:, 1].tolist() == [0, 1] + [2] * 11
     assert np.flatnonzero(rewards).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(("max_steps", "length", "terminated"), [(2, 2, False), (9, 5, True)])
+def test_termination_is_apart_from_truncation(max_steps, length, terminated):
+    env = jb.envs.from_gymnax(SEA, PARAMS.replace(max_steps_in_episode=max_steps), horizon=12)
+    trajectories = jb.rollout(KEY, env, jb.OpenLoop(np.resize(RIGHT, 12)), episodes=1)
+    assert (trajectories.lengths[0], trajectories.terminated[0, -1]) == (length, terminated)
+
+
+@pytest.mark.parametrize(("start", "actions", "expected"), END_CASES)
+def test_an_export_reports_termination_apart_from_truncation(start, actions, expected):
+    env, params = jb.envs.to_gymnax(Counter(start))
+    _, state = env.reset(KEY, params)
+    for action, outputs in zip(actions, expected, strict=True):
+        obs, state, *actual, _ = env.step(KEY, state, action, params)
+        assert tuple(actual) == outputs
+    assert obs == start
 
 
 def test_fields_that_start_as_integers_are_promoted():

@@ -8,6 +8,7 @@ from gymnasium import wrappers
 from gymnasium.utils.env_checker import check_env
 
 import jaxrl_bmdp as jb
+from tests.envs.exports import END_CASES, Counter
 
 KEY = jax.random.key(0)
 
@@ -35,6 +36,15 @@ def test_the_correct_actions_earn_the_reward_and_then_a_reset_is_required():
         obs, reward, terminated, truncated, _ = env.step(correct_actions[obs])
         log.append((reward, terminated, truncated))
     assert log == [(0, False, False)] * 4 + [(1, True, False)]
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step(0)
+
+
+@pytest.mark.parametrize(("start", "actions", "expected"), END_CASES)
+def test_termination_is_reported_apart_from_truncation(start, actions, expected):
+    env = jb.envs.to_gymnasium(Counter(start))
+    env.reset(seed=0)
+    assert [env.step(action)[1:4] for action in actions] == expected
     with pytest.raises(gymnasium.error.ResetNeeded):
         env.step(0)
 

@@ -21,6 +21,14 @@ def test_the_goal_is_rewarded_once_and_wrappers_apply():
     np.testing.assert_allclose(trajectories.rewards, [0] * 4 + [goal_reward] + [0] * 3, rtol=1e-6)
     assert trajectories.observations[:, :4].argmax(-1).tolist() == [1] * 3 + [2] * 6
     assert (trajectories.observations[5:] == trajectories.observations[5]).all()
+    assert trajectories.terminated.tolist() == [False] * 4 + [True] * 4
+
+
+def test_max_steps_truncates_and_does_not_terminate():
+    env = jb.envs.from_xminigrid(*xminigrid.make("MiniGrid-Empty-5x5", max_steps=2), horizon=4)
+    trajectories = jb.rollout(KEY, env, jb.Uniform(3), episodes=1)
+    assert trajectories.lengths.tolist() == [2]
+    assert not trajectories.terminated.any()
 
 
 def test_reset_seed_fixes_the_layout_and_full_observations_show_it():

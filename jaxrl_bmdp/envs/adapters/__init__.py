@@ -15,9 +15,8 @@ def _check_reset_seed(reset_seed: int | None) -> int | None:
 def from_gymnax(env: Any, params: Any = None, *, horizon: int) -> Environment:
     """Adapts a gymnax environment with discrete actions.
 
-    It calls the environment's own `reset` and `step`, with the automatic reset disabled. An
-    episode that terminates or is truncated keeps its last observation, with reward 0, until the
-    horizon.
+    It calls the environment's own `reset` and `step`, with the automatic reset disabled. The
+    result's `is_terminal` and `is_truncated` report the environment's two flags.
 
     Args:
         params: The environment's parameters; by default, its `default_params`.
@@ -43,7 +42,7 @@ def from_gymnasium(
     """Adapts a Gymnasium simulator with discrete actions, which stays on the host.
 
     A batch of episodes makes one callback a step, and each episode has a simulator of its own.
-    Terminal states are absorbing, as in `from_gymnax`. It works under `jit` and `vmap`, but not
+    Episodes end as in `from_gymnax`. It works under `jit` and `vmap`, but not
     with gradients or several devices. The simulators are closed by the result's `close()`, at the
     end of a `with` block on it, or when it is garbage-collected.
 
@@ -74,7 +73,7 @@ def from_xminigrid(
     reset_seed: int | None = None,
     fully_observed: bool = False,
 ) -> Environment:
-    """Adapts an XLand-MiniGrid environment. Terminal states are absorbing, as in `from_gymnax`.
+    """Adapts an XLand-MiniGrid environment. Episodes end as in `from_gymnax`.
 
     Args:
         params: The environment's parameters, as `xminigrid.make` returns them.
@@ -94,7 +93,7 @@ def from_xminigrid(
 
 
 def to_gymnax(env: Environment) -> tuple[Any, Any]:
-    """Returns `env` as a gymnax environment and its parameters. It terminates at the horizon."""
+    """Returns `env` as a gymnax environment and its parameters; see `to_gymnasium`."""
     import_extra("gymnax", "gymnax")
     from jaxrl_bmdp.envs.adapters.gymnax import ToGymnax
 
@@ -103,7 +102,10 @@ def to_gymnax(env: Environment) -> tuple[Any, Any]:
 
 
 def to_gymnasium(env: Environment) -> Any:
-    """Returns `env` as a `gymnasium.Env`. It terminates at the horizon.
+    """Returns `env` as a `gymnasium.Env`.
+
+    `terminated` and `truncated` report `env.is_terminal` and `env.is_truncated`, and the horizon
+    truncates. An environment with neither member terminates at the horizon.
 
     >>> import jax
     >>> import jaxrl_bmdp as jb

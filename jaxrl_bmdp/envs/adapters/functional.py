@@ -9,11 +9,12 @@ from jaxrl_bmdp.core.protocols import PyTree
 
 
 class AdapterState(struct.PyTreeNode):
-    """The library's own state, with what is needed to make it absorbing once `done`."""
+    """The library's own state, and whether it has ended the episode."""
 
     obs: Array
     inner: PyTree
-    done: Array
+    terminated: Array
+    truncated: Array
 
 
 def convert_to_arrays(tree: PyTree) -> PyTree:
@@ -21,10 +22,11 @@ def convert_to_arrays(tree: PyTree) -> PyTree:
     return jax.tree.map(jnp.asarray, tree)
 
 
-def _make_state(obs: PyTree, inner: PyTree, done: Array | bool) -> AdapterState:
+def _make_state(obs: PyTree, inner: PyTree, *end_flags: Array | bool) -> AdapterState:
     leaves = jax.tree.leaves(convert_to_arrays(obs))
     obs = leaves[0] if len(leaves) == 1 else jnp.concatenate([leaf.ravel() for leaf in leaves])
-    return AdapterState(obs, convert_to_arrays(inner), jnp.asarray(done, bool).reshape(()))
+    flags = (jnp.asarray(flag, bool).reshape(()) for flag in end_flags)
+    return AdapterState(obs, convert_to_arrays(inner), *flags)
 
 
 def _cast_leaf(leaf: Array, dtype: jnp.dtype) -> Array:
@@ -43,7 +45,7 @@ def _get_dtypes(tree: PyTree) -> list[jnp.dtype]:
 
 
 class FunctionalAdapter(struct.PyTreeNode):
-    """Makes terminal states absorbing, and gives `reset` and `step` the same types."""
+    """Freezes an episode that has ended, and gives `reset` and `step` the same types."""
 
     def reset_inner(self, key: Array) -> tuple[PyTree, PyTree]:
         """Returns the library's first observation and state."""
@@ -51,12 +53,18 @@ class FunctionalAdapter(struct.PyTreeNode):
 
     def step_inner(
         self, key: Array, inner: PyTree, action: Array
-    ) -> tuple[PyTree, PyTree, Array, Array]:
-        """Returns the library's next observation, state, reward and done flag, with no reset."""
+    ) -> tuple[PyTree, PyTree, Array, Array, Array]:
+        """Returns `(obs, state, reward, terminated, truncated)` of the library, with no reset."""
         raise NotImplementedError
 
+    def is_terminal(self, state: AdapterState) -> Array:
+        return state.terminated
+
+    def is_truncated(self, state: AdapterState) -> Array:
+        return state.truncated
+
     def reset(self, key: Array) -> tuple[Array, AdapterState]:
-        state = _make_state(*self.reset_inner(key), done=False)
+        state = _make_state(*self.reset_inner(key), False, False)
         # A field that starts as an integer may become a float, and then promote other fields.
         while True:
             successor, _ = jax.eval_shape(lambda state: self._advance(key, state, 0), state)
@@ -68,15 +76,17 @@ class FunctionalAdapter(struct.PyTreeNode):
     def step(
         self, key: Array, state: AdapterState, action: Array
     ) -> tuple[Array, AdapterState, Array]:
+        has_ended = state.terminated | state.truncated
+
         def select_leaf(old: Array, new: Array) -> Array:
-            return jnp.where(state.done, old, _cast_leaf(new, old.dtype).reshape(old.shape))
+            return jnp.where(has_ended, old, _cast_leaf(new, old.dtype).reshape(old.shape))
 
         successor, reward = self._advance(key, state, action)
         successor = jax.tree.map(select_leaf, state, successor)
-        return successor.obs, successor, jnp.where(state.done, 0, reward)
+        return successor.obs, successor, jnp.where(has_ended, 0, reward)
 
     def _advance(
         self, key: Array, state: AdapterState, action: Array | int
     ) -> tuple[AdapterState, Array]:
-        obs, inner, reward, done = self.step_inner(key, state.inner, jnp.int32(action))
-        return _make_state(obs, inner, done), jnp.float32(reward).reshape(())
+        obs, inner, reward, *end_flags = self.step_inner(key, state.inner, jnp.int32(action))
+        return _make_state(obs, inner, *end_flags), jnp.float32(reward).reshape(())

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxrl_bmdp._utils.compilation import jit, pin_snapshot
 from jaxrl_bmdp._utils.snapshots import take_snapshot
 from jaxrl_bmdp.core.protocols import Environment, PyTree
+from jaxrl_bmdp.envs.adapters.exports import get_end_flags, step_unless_ended
 from jaxrl_bmdp.envs.adapters.spaces import make_observation_space
 
 
@@ -24,11 +25,11 @@ def _reset_env(env: Environment, seed: ArrayLike) -> tuple[Array, PyTree]:
 
 @jit
 def _step_env(
-    env: Environment, seed: ArrayLike, state: PyTree, action: ArrayLike
+    env: Environment, seed: ArrayLike, obs: Array, state: PyTree, action: ArrayLike, time: ArrayLike
 ) -> tuple[Any, ...]:
-    return env.step(
-        jax.random.wrap_key_data(jnp.asarray(seed), impl="threefry2x32"), state, jnp.asarray(action)
-    )
+    key = jax.random.wrap_key_data(jnp.asarray(seed), impl="threefry2x32")
+    obs, state, reward = step_unless_ended(env, key, obs, state, action)
+    return obs, state, reward, *get_end_flags(env, state, time)
 
 
 class ToGymnasium(gymnasium.Env):
@@ -40,8 +41,9 @@ class ToGymnasium(gymnasium.Env):
         # The class attribute is one dict for all environments, which other libraries modify.
         self.metadata = {"render_modes": []}
         self._env = env
+        self._obs: Any = None
         self._state: PyTree = None
-        self._remaining_steps = 0
+        self._time, self._is_running = 0, False
         self._snapshot = ""
         self.action_space = spaces.Discrete(env.num_actions)
         self.observation_space = make_observation_space(env, spaces.Discrete, spaces.Box)
@@ -56,21 +58,24 @@ class ToGymnasium(gymnasium.Env):
         # A change to what `env` reads takes effect here, so that no step has to look for one.
         self._snapshot = take_snapshot(self._env)
         with pin_snapshot(self._snapshot):
-            obs, self._state = _reset_env(self._env, self._draw_seed())
-        self._remaining_steps = self._env.horizon
-        return self._export_observation(obs), {}
+            self._obs, self._state = _reset_env(self._env, self._draw_seed())
+        self._time, self._is_running = 0, True
+        return self._export_observation(self._obs), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        if not self._remaining_steps:
+        if not self._is_running:
             raise gymnasium.error.ResetNeeded("no episode is in progress; call reset first")
         if not self.action_space.contains(np.asarray(action)):
             max_action = self._env.num_actions - 1
             raise ValueError(f"action must be an int from 0 to {max_action}, but is {action!r}")
+        self._time += 1
+        inputs = self._obs, self._state, np.int32(action), np.int32(self._time)
         with pin_snapshot(self._snapshot):
-            outputs = _step_env(self._env, self._draw_seed(), self._state, np.int32(action))
-        obs, self._state, reward = outputs
-        self._remaining_steps -= 1
-        return self._export_observation(obs), float(reward), not self._remaining_steps, False, {}
+            outputs = _step_env(self._env, self._draw_seed(), *inputs)
+        self._obs, self._state, reward, *end_flags = outputs
+        terminated, truncated = map(bool, end_flags)
+        self._is_running = not (terminated or truncated)
+        return self._export_observation(self._obs), float(reward), terminated, truncated, {}
 
     def _draw_seed(self) -> np.ndarray:
         return self.np_random.integers(2**32, size=2, dtype=np.uint32)

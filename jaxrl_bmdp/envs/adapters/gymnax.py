@@ -1,6 +1,5 @@
 """Adapters to and from gymnax."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -12,6 +11,7 @@ from gymnax.environments import environment, spaces
 from jax import Array
 
 from jaxrl_bmdp.core.protocols import Environment, PyTree
+from jaxrl_bmdp.envs.adapters.exports import get_end_flags, step_unless_ended
 from jaxrl_bmdp.envs.adapters.functional import FunctionalAdapter, convert_to_arrays
 from jaxrl_bmdp.envs.adapters.spaces import count_actions, make_observation_space
 from jaxrl_bmdp.io.tags import stored
@@ -56,7 +56,7 @@ class FromGymnax(FunctionalAdapter):
 
     def step_inner(
         self, key: Array, inner: PyTree, action: Array
-    ) -> tuple[PyTree, PyTree, Array, Array]:
+    ) -> tuple[PyTree, PyTree, Array, Array, Array]:
         """Calls the environment's own `step`, on a copy whose automatic reset has no effect.
 
         The copy's `reset_env` returns what `step_env` just did. An override of `step` therefore
@@ -79,10 +79,10 @@ class FromGymnax(FunctionalAdapter):
         env = _copy_with_methods(
             self.env, step_env=record_transition, reset_env=get_last_transition
         )
-        obs, inner, reward, *done_flags, _ = env.step(key, inner, action, self.params)
+        obs, inner, reward, terminated, truncated, _ = env.step(key, inner, action, self.params)
         if not transitions:
             get_last_transition()
-        return obs, inner, reward, functools.reduce(jnp.logical_or, done_flags)
+        return obs, inner, reward, terminated, truncated
 
 
 class _Box(spaces.Box):
@@ -124,7 +124,7 @@ class ToGymnax(environment.Environment):
     def step_env(
         self, key: Array, state: ExportedState, action: Any, params: PyTree
     ) -> tuple[Any, ...]:
-        obs, inner, reward = self.env.step(key, state.inner, jnp.asarray(action, jnp.int32))
+        obs, inner, reward = step_unless_ended(self.env, key, state.obs, state.inner, action)
         state = ExportedState(time=state.time + 1, obs=obs, inner=inner)
         info = {"discount": self.discount(state, params)}
         return obs, state, reward, self.is_terminated(state, params), info
@@ -135,7 +135,11 @@ class ToGymnax(environment.Environment):
         return state.obs
 
     def is_terminated(self, state: ExportedState, params: PyTree) -> Array:
-        return jnp.asarray(state.time >= self.env.horizon)
+        return get_end_flags(self.env, state.inner, state.time)[0]
+
+    def is_truncated(self, state: ExportedState, params: PyTree) -> Array:
+        terminated, truncated = get_end_flags(self.env, state.inner, state.time)
+        return truncated | (~terminated & super().is_truncated(state, params))
 
     def action_space(self, params: PyTree = None) -> spaces.Discrete:
         return spaces.Discrete(self.num_actions)

@@ -15,13 +15,13 @@ _SEED_BITS = range(64, 15, -1)
 _CHECK_STEPS = 1000
 _MAX_CHECK_EPISODES = 48
 
-type StepOutputs = tuple[bytes, bytes, bool]
+type StepOutputs = tuple[bytes, bytes, bool, bool]
 """The outputs in `_OUTPUT_NAMES`, after a reset or a step. As bytes, NaNs compare equal."""
 
 type PlayEpisode = Callable[[gymnasium.Env, int], Iterator[StepOutputs]]
 """Plays the episode of an index, with a seed and actions that depend only on that index."""
 
-_OUTPUT_NAMES = ("observation", "reward", "termination")
+_OUTPUT_NAMES = ("observation", "reward", "termination", "truncation")
 
 
 def make_nondeterminism_error(difference: str) -> ValueError:

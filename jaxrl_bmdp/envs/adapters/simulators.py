@@ -19,7 +19,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxrl_bmdp.envs.adapters.observations import ObservationEncoder
+from jaxrl_bmdp.core.observations import ObservationEncoder
 from jaxrl_bmdp.envs.adapters.seeding import (
     MAX_CHECK_SIMULATORS,
     FixedResetSeed,
@@ -43,13 +43,13 @@ class SimulatorState(struct.PyTreeNode):
     Attributes:
         history: `[2 + H]` uint32: two words of the seed, then the actions, of which the first
             `layer` have been taken.
-        done: Whether the simulator has terminated or truncated the episode.
+        end_flags: `[2]` whether the simulator has terminated and truncated the episode.
     """
 
     history: Array
     layer: Array
     obs: Array
-    done: Array
+    end_flags: Array
 
 
 def _close_simulators(simulators: list[gymnasium.Env]) -> None:
@@ -150,15 +150,15 @@ class Simulators:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Takes action `layers` of each history, for any batch shape.
 
-        An episode whose layer is the horizon or more keeps its `obs`, has reward 0 and is done.
+        An episode whose layer is the horizon or more keeps its `obs`, with reward 0 and no flag.
 
         Returns:
-            The next observations, the rewards and the done flags.
+            The next observations, the rewards, and `[..., 2]` terminated and truncated.
         """
         batch_shape, obs_shape = layers.shape, obs.shape
         histories = np.asarray(histories).reshape(layers.size, -1)
         obs = np.array(obs).reshape(layers.size, *self.encoder.spec.shape)
-        rewards, done = np.zeros(layers.size, np.float32), np.ones(layers.size, bool)
+        rewards, flags = np.zeros(layers.size, np.float32), np.zeros((layers.size, 2), bool)
         indices, rows = [], []
         with self._lock:
             for index, layer in enumerate(np.asarray(layers).ravel().tolist()):
@@ -169,17 +169,17 @@ class Simulators:
                 simulator = self._active.pop(key[: -history.itemsize], None)
                 if simulator is None:
                     simulator = self._replay(history[:-1], obs[index])
-                row, rewards[index], is_done = self._step_simulator(simulator, history[-1])
-                done[index] = is_done
+                row, rewards[index], end_flags = self._step_simulator(simulator, history[-1])
+                flags[index] = end_flags
                 indices.append(index)
                 rows.append(row)
-                if is_done or layer + 1 == self.horizon:
+                if any(end_flags) or layer + 1 == self.horizon:
                     self._idle.append(simulator)
                 else:
                     self._store(key, simulator)
         if rows:
             obs[indices] = self.encoder.encode_batch(rows)
-        return obs.reshape(obs_shape), rewards.reshape(batch_shape), done.reshape(batch_shape)
+        return obs.reshape(obs_shape), rewards.reshape(batch_shape), flags.reshape(*batch_shape, 2)
 
     def _build_simulator(self) -> gymnasium.Env:
         simulator = self._make_env() if callable(self._make_env) else None
@@ -230,11 +230,11 @@ class Simulators:
     def _play_random_episode(self, simulator: gymnasium.Env, index: int) -> Iterator[StepOutputs]:
         generator = np.random.default_rng(index)
         row = self._reset_simulator(simulator, generator.integers(2**32, size=_SEED_WORDS))
-        yield self.encoder.encode_batch([row]).tobytes(), b"", False
+        yield self.encoder.encode_batch([row]).tobytes(), b"", False, False
         for action in generator.integers(self.num_actions, size=self.horizon):
-            row, reward, done = self._step_simulator(simulator, action)
-            yield self.encoder.encode_batch([row]).tobytes(), np.float32(reward).tobytes(), done
-            if done:
+            row, reward, flags = self._step_simulator(simulator, action)
+            yield self.encoder.encode_batch([row]).tobytes(), np.float32(reward).tobytes(), *flags
+            if any(flags):
                 return
 
     def _reset_simulator(self, simulator: gymnasium.Env, seed: np.ndarray) -> list[np.ndarray]:
@@ -243,10 +243,10 @@ class Simulators:
 
     def _step_simulator(
         self, simulator: gymnasium.Env, action: np.integer
-    ) -> tuple[list[np.ndarray], float, bool]:
+    ) -> tuple[list[np.ndarray], float, tuple[bool, bool]]:
         obs, reward, terminated, truncated, _ = simulator.step(int(action) + self._first_action)
-        done = bool(terminated or truncated)
-        return self.encoder.copy_entries(obs), _convert_reward(reward), done
+        end_flags = bool(terminated), bool(truncated)
+        return self.encoder.copy_entries(obs), _convert_reward(reward), end_flags
 
 
 @stored("envs.from_gymnasium")
@@ -268,23 +268,30 @@ class FromGymnasium(struct.PyTreeNode):
         seed = jax.random.bits(key, (_SEED_WORDS,), jnp.uint32)
         obs = jax.pure_callback(pool.reset, pool.encoder.spec, seed, vmap_method="broadcast_all")
         history = jnp.pad(seed, (0, self.horizon))
-        return obs, SimulatorState(history, jnp.zeros((), jnp.int32), obs, jnp.zeros((), bool))
+        return obs, SimulatorState(history, jnp.zeros((), jnp.int32), obs, jnp.zeros(2, bool))
 
     def step(
         self, key: Array, state: SimulatorState, action: Array
     ) -> tuple[Array, SimulatorState, Array]:
         pool = self.simulators
         history = state.history.at[_SEED_WORDS + state.layer].set(jnp.uint32(action))
-        scalar_specs = (jax.ShapeDtypeStruct((), dtype) for dtype in (np.float32, bool))
-        obs, reward, done = jax.pure_callback(
+        specs = jax.ShapeDtypeStruct((), np.float32), jax.ShapeDtypeStruct((2,), bool)
+        obs, reward, end_flags = jax.pure_callback(
             pool.step,
-            (pool.encoder.spec, *scalar_specs),
+            (pool.encoder.spec, *specs),
             history,
-            jnp.where(state.done, self.horizon, state.layer),
+            jnp.where(state.end_flags.any(), self.horizon, state.layer),
             state.obs,
             vmap_method="broadcast_all",
         )
-        return obs, SimulatorState(history, state.layer + 1, obs, done), reward
+        end_flags |= state.end_flags
+        return obs, SimulatorState(history, state.layer + 1, obs, end_flags), reward
+
+    def is_terminal(self, state: SimulatorState) -> Array:
+        return state.end_flags[..., 0]
+
+    def is_truncated(self, state: SimulatorState) -> Array:
+        return state.end_flags[..., 1]
 
     def close(self) -> None:
         """Closes the simulators now, and not at garbage collection or exit."""

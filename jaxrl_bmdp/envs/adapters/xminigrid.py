@@ -52,9 +52,11 @@ class FromXMiniGrid(FunctionalAdapter):
 
     def step_inner(
         self, key: Array, inner: TimeStep, action: Array
-    ) -> tuple[PyTree, TimeStep, Array, Array]:
+    ) -> tuple[PyTree, TimeStep, Array, Array, Array]:
         timestep = self.env.step(self.params, inner, action)
-        return self._observe(timestep), timestep, timestep.reward, timestep.last()
+        terminated = timestep.last() & (timestep.discount == 0)
+        truncated = timestep.last() & ~terminated
+        return self._observe(timestep), timestep, timestep.reward, terminated, truncated
 
     def _observe(self, timestep: TimeStep) -> PyTree:
         if not self.fully_observed:

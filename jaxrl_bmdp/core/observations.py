@@ -1,7 +1,8 @@
-"""Converts a Gymnasium simulator's observations to arrays of at most 32 bits per element."""
+"""Converts observations of a Gymnasium space to arrays of at most 32 bits per element."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
-_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete)
+_ARRAY_SPACES = (spaces.Box, spaces.MultiBinary, *_DISCRETE_SPACES)
 _MAX_FLOAT_ERROR = 0.5
 """Rounding a float by this much or more can merge values that differ by 1."""
 
@@ -25,9 +27,27 @@ class _Entry(NamedTuple):
         return "observation" + "".join(f"[{key!r}]" for key in self.path)
 
     def get_value(self, obs: Any) -> Any:
-        for key in self.path:
-            obs = obs[key]
+        try:
+            for key in self.path:
+                obs = obs[key]
+        except LookupError, TypeError:
+            raise ValueError(f"{self.name} is in observation_space, but is missing") from None
         return obs
+
+    def copy_value(self, obs: Any) -> np.ndarray:
+        """The entry's value in `obs` as a new array."""
+        value = self.get_value(obs)
+        if isinstance(self.space, _ARRAY_SPACES):
+            array = np.array(value)
+            if array.dtype.kind not in "biuf" or array.size != math.prod(self.space.shape):
+                raise ValueError(
+                    f"{self.name} has dtype {array.dtype} and shape {array.shape}, but "
+                    f"observation_space has shape {self.space.shape}"
+                )
+            return array.ravel()
+        if not self.space.contains(value):
+            raise ValueError(f"{self.name} is {value!r}, which is outside {self.space}")
+        return np.array(spaces.flatten(self.space, value))
 
 
 def _iterate_entries(space: spaces.Space, path: tuple[Any, ...] = ()) -> Iterator[_Entry]:
@@ -67,17 +87,53 @@ def _cast_values(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
+def _encode_one_hot(entry: _Entry, values: np.ndarray) -> np.ndarray:
+    """Concatenates an indicator vector for each column of `[B, N]` discrete `values`."""
+    space: Any = entry.space
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    indicators = []
+    for column, start, size in zip(values.T, np.ravel(space.start), sizes, strict=True):
+        indicators.append(column[:, None] == int(start) + np.arange(size))
+        if not (is_valid := indicators[-1].any(axis=1)).all():
+            raise ValueError(
+                f"{entry.name} has the value {column[~is_valid][0]}, which is outside {space}; "
+                "declare a space that contains it"
+            )
+    return np.concatenate(indicators, axis=1)
+
+
+def _split_steps(space: spaces.Space, values: Any) -> list[Any]:
+    """The observation of each step, from a sequence or from Minari's dict or tuple of sequences."""
+    if isinstance(space, spaces.Dict) and isinstance(values, Mapping):
+        keys = [key for key in space if key in values]
+        columns = [_split_steps(space[key], values[key]) for key in keys]
+        return [dict(zip(keys, row, strict=True)) for row in _zip_columns(columns)]
+    if isinstance(space, spaces.Tuple) and isinstance(values, tuple):
+        if len(values) != len(space):
+            raise ValueError(f"observations has {len(values)} entries, but its space {len(space)}")
+        return _zip_columns(list(map(_split_steps, space, values, strict=True)))
+    return list(values)
+
+
+def _zip_columns(columns: list[list[Any]]) -> list[tuple[Any, ...]]:
+    if len(lengths := set(map(len, columns))) > 1:
+        raise ValueError(f"the entries of observations differ in length: {sorted(lengths)}")
+    return list(zip(*columns, strict=True))
+
+
 class ObservationEncoder:
     """Encodes the observations of one space, in two stages so that most work is per batch.
 
     An array space keeps its shape. Any other space is flattened as by `gymnasium.spaces.flatten`.
     An entry with no array form, such as MiniGrid's mission, is omitted and must be constant.
+    A value outside its space is kept if the encoding can represent it, and is an error otherwise.
 
     Attributes:
         spec: The shape and dtype of one encoded observation.
     """
 
     def __init__(self, space: spaces.Space) -> None:
+        self._space = space
         self._is_array = isinstance(space, _ARRAY_SPACES)
         flat_spaces = [
             (entry, space if self._is_array else _flatten_space(entry.space))
@@ -101,8 +157,6 @@ class ObservationEncoder:
 
     def copy_entries(self, obs: Any) -> list[np.ndarray]:
         """The numeric entries of one observation, copied because simulators may reuse buffers."""
-        if self._is_array:
-            return [np.array(obs)]
         for entry in self._constant_entries:
             value = entry.get_value(obs)
             if entry.path not in self._constants:
@@ -113,21 +167,19 @@ class ObservationEncoder:
                     f"({type(entry.space).__name__}) has no array form; encode or remove it with "
                     "an observation wrapper, or pass reset_seed if it varies only between episodes"
                 )
-        return [
-            np.array(spaces.flatten(entry.space, entry.get_value(obs)))
-            for entry in self._array_entries
-        ]
+        return [entry.copy_value(obs) for entry in self._array_entries]
 
     def encode_batch(self, rows: Sequence[list[np.ndarray]]) -> np.ndarray:
         """`[B, ...]` observations from B results of `copy_entries`."""
         columns = []
         for entry, column in zip(self._array_entries, zip(*rows, strict=True), strict=True):
             values = np.array(column) - self._offset if self._offset else np.array(column)
+            if not self._is_array and isinstance(entry.space, _DISCRETE_SPACES):
+                values = _encode_one_hot(entry, values)
             columns.append(_cast_values(entry.name, values, self.spec.dtype))
-        batch = columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
-        if batch[0].size != self.spec.size:
-            raise ValueError(
-                f"an observation has shape {batch.shape[1:]}, "
-                f"but observation_space has shape {self.spec.shape}"
-            )
-        return batch.reshape(len(rows), *self.spec.shape)
+        return np.concatenate(columns, axis=1).reshape(len(rows), *self.spec.shape)
+
+    def encode_episode(self, observations: Any) -> np.ndarray:
+        """`[T, ...]` from a sequence of observations, or a dict or tuple of sequences."""
+        rows = [self.copy_entries(obs) for obs in _split_steps(self._space, observations)]
+        return self.encode_batch(rows) if rows else np.zeros(0)
