@@ -1,9 +1,11 @@
 """The sweep, with a method that needs no learning, and the built-in tasks."""
 
+import collections
 import importlib
 import json
 import pkgutil
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,6 +123,39 @@ def test_an_optimal_constant_action_is_no_baseline():
     rewards = jnp.zeros_like(env.model.rewards).at[0].set(jnp.array([0.0, 0.75, 1.0]))
     env = env.replace(model=env.model.replace(rewards=rewards), reward_chance=1 + 0 * rewards)
     assert LOCK.measure_baseline(jax.random.key(0), env, 1.0) == 0.75
+
+
+def test_the_baseline_ignores_a_penalty_that_every_constant_action_incurs():
+    rewards = np.array([[-1e6, 0.5, 1.0], [1.0, -1e6, 0.25], [0.25, 1.0, -1e6]])[:, None]
+    env = jb.envs.block_mdp(np.ones(1), np.ones((3, 1, 3, 1)), rewards)
+    assert LOCK.measure_baseline(jax.random.key(0), env, 3.0) == 1.5
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_ppo_of_gymnax_plays_each_episode_once_and_learns_to_postpone_termination():
+    calls = collections.Counter()
+
+    class Survival(gymnasium.Env):
+        """Action 0 pays 1 and terminates. Action 1 pays 0.9. The observation never changes."""
+
+        observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            calls["reset"] += 1
+            self.has_ended = False
+            return 0, {}
+
+        def step(self, action):
+            assert not self.has_ended
+            self.has_ended = action == 0
+            return 0, 1 - action / 10, self.has_ended, False, {}
+
+    env = jb.envs.from_gymnasium(Survival, horizon=4)
+    calls.clear()
+    policy, episodes = benchmark.METHODS["ppo"].run(jax.random.key(1), env, 640)
+    jax.block_until_ready(policy.parameters)
+    assert calls["reset"] == episodes == 640
+    assert LOCK.measure_value(jax.random.key(2), env, policy) == pytest.approx(3.6)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # From the dependencies of rejax.

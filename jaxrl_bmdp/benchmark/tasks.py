@@ -9,13 +9,36 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_bmdp import envs
+from jaxrl_bmdp._utils.compilation import jit
 from jaxrl_bmdp.analysis import optimal_value
 from jaxrl_bmdp.benchmark import external_tasks, locks, mazes
 from jaxrl_bmdp.core.policies import OpenLoop, Uniform
-from jaxrl_bmdp.core.protocols import Environment, Policy
-from jaxrl_bmdp.core.rollout import evaluate
+from jaxrl_bmdp.core.protocols import Environment, Policy, get_discount
+from jaxrl_bmdp.core.rollout import Episodes, evaluate, play_episodes, start_episodes
+from jaxrl_bmdp.core.validation import check_env, check_key
 
 _MIN_BASELINE_EPISODES = 20
+
+
+@jit(static_argnums=4)
+def _estimate_values(
+    key: Array, env: Environment, policy: Policy, optimum: ArrayLike, size: int
+) -> Array:
+    """`[2]` the mean return of `policy` with its large penalties, and without them.
+
+    A penalty is large if it exceeds `optimum` in magnitude even after the highest reward at every
+    step. It is replaced by the lowest other reward, or by 0 if that is lower.
+    """
+
+    def record_reward(before: Episodes, actions: Array, after: Episodes) -> tuple[Array, Array]:
+        return after.reward, before.is_running
+
+    episodes = start_episodes(key, env, size)
+    _, (rewards, is_played) = play_episodes(env, policy, episodes, record_reward)
+    is_penalty = rewards < -jnp.abs(optimum) - env.horizon * rewards.max(initial=0)
+    replacement = rewards.min(where=is_played & ~is_penalty, initial=0)
+    both = jnp.stack([rewards, jnp.where(is_penalty, replacement, rewards)]).mean(-1)
+    return (both * jnp.float32(get_discount(env)) ** jnp.arange(env.horizon, dtype="f4")).sum(-1)
 
 
 class Task(NamedTuple):
@@ -43,13 +66,20 @@ class Task(NamedTuple):
         return evaluate(key, env, policy, episodes=self.evaluation_episodes).mean_return
 
     def measure_baseline(self, key: Array, env: Environment, optimum: ArrayLike) -> Array:
-        """The best mean return of uniform actions and of the constant ones short of `optimum`."""
+        """The best mean return of uniform actions and of the constant ones short of `optimum`.
+
+        Each is also measured without its large penalties, which would give a score near 1 to every
+        policy that avoids them.
+        """
+        key, env = check_key(key), check_env(env)
         episodes = max(self.evaluation_episodes // 10, _MIN_BASELINE_EPISODES)
         constants = (OpenLoop(jnp.full(env.horizon, action)) for action in range(env.num_actions))
         policies: list[Policy] = [Uniform(env.num_actions), *constants]
-        returns = [evaluate(key, env, each, episodes=episodes).mean_return for each in policies]
-        values = jnp.stack(returns)
-        return values.max(where=values < optimum, initial=returns[0])
+        values = jnp.stack(
+            [_estimate_values(key, env, each, optimum, episodes) for each in policies]
+        )
+        is_suboptimal = (values < optimum) & ~jnp.isclose(values, optimum, atol=0)
+        return values.max(where=is_suboptimal, initial=values[0, 0])
 
 
 def _make_diamonds(key: Array, horizon: int = 20) -> envs.BlockMDP:

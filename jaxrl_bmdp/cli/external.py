@@ -40,6 +40,8 @@ def make_gymnasium(
     env_args: Sequence[str] = (),
     reset_seed: int | None = None,
     fully_observed: bool = False,
+    max_simulators: int | None = None,
+    use_action_mask: bool = True,
 ) -> Environment:
     """A Gymnasium or MiniGrid environment, such as gymnasium:CliffWalking-v1."""
     gymnasium = import_extra("gymnasium", "gymnasium")
@@ -59,7 +61,13 @@ def make_gymnasium(
             raise ValueError(f"--fully-observed needs a MiniGrid environment, not {env_id}")
         return minigrid.wrappers.FullyObsWrapper(simulator)
 
-    return envs.from_gymnasium(make_simulator, horizon=horizon, reset_seed=reset_seed)
+    return envs.from_gymnasium(
+        make_simulator,
+        horizon=horizon,
+        reset_seed=reset_seed,
+        max_simulators=max_simulators,
+        use_action_mask=use_action_mask,
+    )
 
 
 def make_gymnax(env_id: str, *, horizon: int, env_args: Sequence[str] = ()) -> Environment:

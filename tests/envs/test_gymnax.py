@@ -79,6 +79,17 @@ def test_an_export_reports_termination_apart_from_truncation(start, actions, exp
     assert obs == start
 
 
+def test_a_masked_action_is_replaced_and_an_empty_mask_terminates():
+    class MaskedCart(Cart):
+        def reset_env(self, key, params):
+            return {"action_mask": jnp.array([0, 1])}, CartState(0, 0, 0)
+
+        def step_env(self, key, state, action, params):
+            return {"action_mask": jnp.array([0, 0])}, state, 1.0 + action, False, {}
+
+    assert play_actions(jb.envs.from_gymnax(MaskedCart(), horizon=2))[1].tolist() == [2, 0]
+
+
 def test_fields_that_start_as_integers_are_promoted():
     obs, _ = play_actions(jb.envs.from_gymnax(Cart(), horizon=4))
     assert obs.tolist() == [0, 0, 0.25, 0.75, 0.75]

@@ -37,7 +37,8 @@ def from_gymnasium(
     *,
     horizon: int,
     reset_seed: int | None = None,
-    max_simulators: int = 16_384,
+    max_simulators: int | None = None,
+    use_action_mask: bool = True,
 ) -> Any:
     """Adapts a Gymnasium simulator with discrete actions, which stays on the host.
 
@@ -50,19 +51,25 @@ def from_gymnasium(
         make_env: Builds one simulator, which must draw its randomness from `reset(seed=...)`.
             This call plays a few episodes twice to check that.
         reset_seed: Starts every episode from `reset(seed=reset_seed)`, which fixes a random
-            layout. Transitions that use the simulator's `np_random` remain random.
-        max_simulators: How many may exist at once. A larger batch shares them, by replaying
-            episodes from the start.
+            layout. Its generators of NumPy and `random` are then reseeded, so that transitions
+            remain random.
+        max_simulators: How many may exist at once; by default, as many as fit in 1 GiB. A larger
+            batch shares them, by replaying episodes from the start.
+        use_action_mask: Whether a masked action is replaced by the next allowed one, if the
+            simulator has `info["action_mask"]`, `obs["action_mask"]` or `action_masks()`.
 
     >>> import gymnasium
     >>> from_gymnasium(lambda: gymnasium.make("FrozenLake-v1"), horizon=20).num_actions
     4
     """
     import_extra("gymnasium", "gymnasium")
-    from jaxrl_bmdp.envs.adapters.simulators import FromGymnasium, Simulators
+    from jaxrl_bmdp.envs.adapters.callbacks import FromGymnasium
+    from jaxrl_bmdp.envs.adapters.simulators import Simulators
 
-    sizes = check_size("horizon", horizon), check_size("max_simulators", max_simulators)
-    return FromGymnasium(Simulators(make_env, *sizes, _check_reset_seed(reset_seed)))
+    horizon, reset_seed = check_size("horizon", horizon), _check_reset_seed(reset_seed)
+    if max_simulators is not None:
+        max_simulators = check_size("max_simulators", max_simulators)
+    return FromGymnasium(Simulators(make_env, horizon, max_simulators, reset_seed, use_action_mask))
 
 
 def from_xminigrid(

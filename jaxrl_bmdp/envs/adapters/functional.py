@@ -1,18 +1,22 @@
 """The base of adapters for libraries whose environments are pure JAX functions."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
 from jaxrl_bmdp.core.protocols import PyTree
+from jaxrl_bmdp.envs.adapters.spaces import MASK_KEY, replace_masked_action
 
 
 class AdapterState(struct.PyTreeNode):
-    """The library's own state, and whether it has ended the episode."""
+    """The library's own state, the mask of a dict observation, and whether the episode ended."""
 
     obs: Array
     inner: PyTree
+    action_mask: Array | None
     terminated: Array
     truncated: Array
 
@@ -23,10 +27,14 @@ def convert_to_arrays(tree: PyTree) -> PyTree:
 
 
 def _make_state(obs: PyTree, inner: PyTree, *end_flags: Array | bool) -> AdapterState:
+    terminated, truncated = (jnp.asarray(flag, bool).reshape(()) for flag in end_flags)
+    mask = None
+    if isinstance(obs, Mapping) and MASK_KEY in obs:
+        mask = jnp.asarray(obs[MASK_KEY], bool).ravel()
+        terminated |= ~mask.any()
     leaves = jax.tree.leaves(convert_to_arrays(obs))
     obs = leaves[0] if len(leaves) == 1 else jnp.concatenate([leaf.ravel() for leaf in leaves])
-    flags = (jnp.asarray(flag, bool).reshape(()) for flag in end_flags)
-    return AdapterState(obs, convert_to_arrays(inner), *flags)
+    return AdapterState(obs, convert_to_arrays(inner), mask, terminated, truncated)
 
 
 def _cast_leaf(leaf: Array, dtype: jnp.dtype) -> Array:
@@ -88,5 +96,7 @@ class FunctionalAdapter(struct.PyTreeNode):
     def _advance(
         self, key: Array, state: AdapterState, action: Array | int
     ) -> tuple[AdapterState, Array]:
+        if state.action_mask is not None:
+            action = replace_masked_action(state.action_mask, jnp.int32(action))
         obs, inner, reward, *end_flags = self.step_inner(key, state.inner, jnp.int32(action))
         return _make_state(obs, inner, *end_flags), jnp.float32(reward).reshape(())

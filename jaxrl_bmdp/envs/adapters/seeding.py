@@ -3,12 +3,14 @@
 import contextlib
 import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
+
+from jaxrl_bmdp.envs.adapters.introspection import find_referenced_objects
 
 MAX_CHECK_SIMULATORS = 4
 _SEED_BITS = range(64, 15, -1)
@@ -34,17 +36,51 @@ def make_nondeterminism_error(difference: str) -> ValueError:
     )
 
 
+def _find_generators(roots: Iterable[Any]) -> list[Any]:
+    kinds = np.random.BitGenerator, np.random.RandomState, random.Random
+    return [each for each in find_referenced_objects(roots).values() if isinstance(each, kinds)]
+
+
+def _reseed_generator(generator: Any, seed: int) -> None:
+    """Reseeds in place. A sample of `generator` joins `seed`, so that generators stay distinct."""
+    if isinstance(generator, random.Random):
+        generator.seed(seed << 64 | generator.getrandbits(64))
+    elif isinstance(generator, np.random.RandomState):
+        # Its bit generator is reseeded separately. This discards its cached normal sample.
+        generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0})
+    else:
+        generator.state = type(generator)([seed, generator.random_raw()]).state
+
+
 class FixedResetSeed(gymnasium.Wrapper):
-    """Resets with one seed, then reseeds `np_random` so that transitions remain random."""
+    """Resets with one seed, then reseeds every generator so that transitions remain random."""
 
     def __init__(self, env: gymnasium.Env, reset_seed: int) -> None:
         super().__init__(env)
         self._reset_seed = reset_seed
+        self._generator_attributes: list[tuple[Any, str]] | None = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(seed=self._reset_seed, options=options)
+        if self._generator_attributes is None:
+            # A search of the whole simulator can cost many resets, so only the first makes one.
+            self._generator_attributes = list(self._find_generator_attributes())
+        roots = (getattr(owner, name, None) for owner, name in self._generator_attributes)
+        for generator in _find_generators(roots):
+            _reseed_generator(generator, seed or 0)
         self.unwrapped.np_random = np.random.default_rng(seed)
+        if isinstance(self.env, IsolatedRandomState):
+            self.env.reseed(seed)
         return result
+
+    def _find_generator_attributes(self) -> Iterator[tuple[Any, str]]:
+        owner: Any = self
+        while isinstance(owner, gymnasium.Wrapper):
+            owner = owner.env
+            for name, value in vars(owner).items():
+                is_inner = name == "env" and isinstance(owner, gymnasium.Wrapper)
+                if not is_inner and _find_generators([value]):
+                    yield owner, name
 
 
 def _get_global_random_states() -> tuple[Any, Any]:
@@ -69,10 +105,14 @@ class IsolatedRandomState(gymnasium.Wrapper):
         """Whether the simulator has ever seeded or sampled either generator."""
         return self._was_used or not data_equivalence(self._states, self._reset_states, exact=True)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reseed(self, seed: int | None) -> None:
+        """Seeds both generators."""
         self._was_used = self.is_used
         numpy_state = np.random.RandomState(np.random.MT19937(seed)).get_state()
         self._states = self._reset_states = numpy_state, random.Random(seed).getstate()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self.reseed(seed)
         with self._swap_states():
             return self.env.reset(seed=seed, options=options)
 

@@ -10,16 +10,15 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import gymnasium
-import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import struct
-from jax import Array
 
+from jaxrl_bmdp.core.memory import get_host_capacity
 from jaxrl_bmdp.core.observations import ObservationEncoder
+from jaxrl_bmdp.envs.adapters.introspection import count_unshared_bytes, read_resident_bytes
+from jaxrl_bmdp.envs.adapters.masking import MaskedActions
 from jaxrl_bmdp.envs.adapters.seeding import (
     MAX_CHECK_SIMULATORS,
     FixedResetSeed,
@@ -32,24 +31,9 @@ from jaxrl_bmdp.envs.adapters.seeding import (
 )
 from jaxrl_bmdp.envs.adapters.spaces import count_actions
 from jaxrl_bmdp.io.fingerprints import describe_value
-from jaxrl_bmdp.io.tags import stored
 
-_SEED_WORDS = 2
-
-
-class SimulatorState(struct.PyTreeNode):
-    """An episode in progress.
-
-    Attributes:
-        history: `[2 + H]` uint32: two words of the seed, then the actions, of which the first
-            `layer` have been taken.
-        end_flags: `[2]` whether the simulator has terminated and truncated the episode.
-    """
-
-    history: Array
-    layer: Array
-    obs: Array
-    end_flags: Array
+SEED_WORDS = 2
+_MAX_POOL_SIZE, _MAX_POOL_BYTES = 16_384, 2**30
 
 
 def _close_simulators(simulators: list[gymnasium.Env]) -> None:
@@ -84,12 +68,13 @@ class Simulators:
         self,
         make_env: Callable[[], gymnasium.Env],
         horizon: int,
-        max_simulators: int,
+        max_simulators: int | None,
         reset_seed: int | None,
+        use_action_mask: bool,
     ) -> None:
         self.horizon = horizon
         self._make_env, self._reset_seed = make_env, reset_seed
-        self._max_simulators, self._capacity = max_simulators, 1
+        self._use_action_mask, self._capacity = use_action_mask, 1
         self._open: list[gymnasium.Env] = []
         self._idle: list[gymnasium.Env] = []
         self._active: OrderedDict[bytes, gymnasium.Env] = OrderedDict()
@@ -98,34 +83,48 @@ class Simulators:
         self._lock = threading.Lock()
         weakref.finalize(self, _close_simulators, self._open)
         try:
-            self._inspect_simulators()
+            self._inspect_simulators(max_simulators)
         except BaseException:
             self.close()
             raise
 
-    def _inspect_simulators(self) -> None:
+    def _inspect_simulators(self, max_simulators: int | None) -> None:
         """Reads the spaces and the seed range, and checks that seeds determine episodes."""
         first = self._build_simulator()
-        arguments = getattr(first.spec, "kwargs", None)
-        self.settings: tuple[Any, ...] = (arguments, str(first), self._make_env)
-        if self._reset_seed is not None:
-            self.settings += (self._reset_seed,)
+        arguments, seed = getattr(first.spec, "kwargs", None), self._reset_seed
+        name = str(first if seed is None else FixedResetSeed(first, seed))
+        self.settings: tuple[Any, ...] = (arguments, name, self._make_env)
+        self.settings += () if seed is None else (seed,)
+        self.settings += () if self._use_action_mask else ("use_action_mask=False",)
         self.num_actions = count_actions("make_env's result", first.action_space, gymnasium.spaces)
         self._first_action = int(getattr(first.action_space, "start", 0))
         self.encoder = ObservationEncoder(first.observation_space)
         isolated = IsolatedRandomState(first)
-        self._max_seed = find_max_seed(isolated, self._first_action)
-        logs = record_episodes(isolated, self._play_random_episode)
-        if isolated.is_used:
-            self._uses_global_generators, self._open[0] = True, isolated
-        for _ in range(min(max(self._max_simulators, 2), MAX_CHECK_SIMULATORS) - 1):
-            if self._build_simulator().unwrapped is first.unwrapped:
-                self._open.pop()
-                raise ValueError("make_env must build a new simulator on every call")
+        reference = self._wrap_simulator(isolated)
+        self._max_seed = find_max_seed(reference, self._first_action)
+        logs = record_episodes(reference, self._play_random_episode)
+        self._uses_global_generators = isolated.is_used
+        self._open[0] = reference if isolated.is_used else self._wrap_simulator(first)
+        self._max_simulators = 1 if max_simulators is None else max_simulators
+        while len(self._open) < min(max(self._max_simulators, 2), MAX_CHECK_SIMULATORS):
+            # Other threads can inflate one measurement, so the smallest counts.
+            affordable_count = self._add_replica()
+            self._max_simulators = max_simulators or max(self._max_simulators, affordable_count)
         check_replays(logs, self._open[1:], self._play_random_episode)
         while len(self._open) > self._max_simulators:
             self._open.pop().close()
         self._idle += self._open
+
+    def _add_replica(self) -> int:
+        """Opens and resets a simulator. Returns how many of its size fit in the pool's memory."""
+        first, resident_bytes = self._open[0], read_resident_bytes()
+        replica = self._open_simulator()
+        if replica.unwrapped is first.unwrapped:
+            self._open.pop()
+            raise ValueError("make_env must build a new simulator on every call")
+        replica.reset(seed=0)
+        size = max(read_resident_bytes() - resident_bytes, count_unshared_bytes(replica, first))
+        return min(int(min(_MAX_POOL_BYTES, get_host_capacity() / 4) // size), _MAX_POOL_SIZE)
 
     def close(self) -> None:
         """Closes every simulator. Later episodes build new ones."""
@@ -138,8 +137,8 @@ class Simulators:
         """The first observations for `[..., 2]` seeds."""
         rows = []
         with self._lock:
-            self._reserve(seeds.size // _SEED_WORDS)
-            for seed in np.asarray(seeds).reshape(-1, _SEED_WORDS):
+            self._reserve(seeds.size // SEED_WORDS)
+            for seed in np.asarray(seeds).reshape(-1, SEED_WORDS):
                 simulator = self._acquire()
                 rows.append(self._reset_simulator(simulator, seed))
                 self._store(seed.tobytes(), simulator)
@@ -159,12 +158,16 @@ class Simulators:
         histories = np.asarray(histories).reshape(layers.size, -1)
         obs = np.array(obs).reshape(layers.size, *self.encoder.spec.shape)
         rewards, flags = np.zeros(layers.size, np.float32), np.zeros((layers.size, 2), bool)
+        steps = [
+            (index, histories[index, : SEED_WORDS + layer + 1])
+            for index, layer in enumerate(np.asarray(layers).ravel().tolist())
+            if layer < self.horizon
+        ]
         indices, rows = [], []
         with self._lock:
-            for index, layer in enumerate(np.asarray(layers).ravel().tolist()):
-                if layer >= self.horizon:
-                    continue
-                history = histories[index, : _SEED_WORDS + layer + 1]
+            # Cached episodes go first, because a replay would evict their simulators.
+            steps.sort(key=lambda step: step[1][:-1].tobytes() not in self._active)
+            for index, history in steps:
                 key = history.tobytes()
                 simulator = self._active.pop(key[: -history.itemsize], None)
                 if simulator is None:
@@ -173,7 +176,7 @@ class Simulators:
                 flags[index] = end_flags
                 indices.append(index)
                 rows.append(row)
-                if any(end_flags) or layer + 1 == self.horizon:
+                if any(end_flags) or len(history) == SEED_WORDS + self.horizon:
                     self._idle.append(simulator)
                 else:
                     self._store(key, simulator)
@@ -188,10 +191,6 @@ class Simulators:
                 "make_env must be a function that builds one gymnasium.Env, "
                 "such as lambda: gymnasium.make(name)"
             )
-        if self._reset_seed is not None:
-            simulator = FixedResetSeed(simulator, self._reset_seed)
-        if self._uses_global_generators:
-            simulator = IsolatedRandomState(simulator)
         self._open.append(simulator)
         arguments = _describe_arguments(simulator)
         self._arguments = self._arguments or arguments
@@ -200,6 +199,18 @@ class Simulators:
                 f"make_env built {self._arguments} and later {arguments}"
             )
         return simulator
+
+    def _wrap_simulator(self, simulator: gymnasium.Env) -> gymnasium.Env:
+        if self._reset_seed is not None:
+            simulator = FixedResetSeed(simulator, self._reset_seed)
+        return MaskedActions(simulator) if self._use_action_mask else simulator
+
+    def _open_simulator(self) -> gymnasium.Env:
+        simulator = self._build_simulator()
+        if self._uses_global_generators:
+            simulator = IsolatedRandomState(simulator)
+        self._open[-1] = self._wrap_simulator(simulator)
+        return self._open[-1]
 
     def _reserve(self, count: int) -> None:
         self._capacity = min(max(self._capacity, count), self._max_simulators)
@@ -210,7 +221,7 @@ class Simulators:
             return self._idle.pop()
         if len(self._active) >= self._capacity:
             return self._active.popitem(last=False)[1]
-        return self._build_simulator()
+        return self._open_simulator()
 
     def _store(self, key: bytes, simulator: gymnasium.Env) -> None:
         if self._active.setdefault(key, simulator) is not simulator:
@@ -219,17 +230,17 @@ class Simulators:
     def _replay(self, history: np.ndarray, expected_obs: np.ndarray) -> gymnasium.Env:
         self._reserve(self._capacity + 1)
         simulator = self._acquire()
-        row = self._reset_simulator(simulator, history[:_SEED_WORDS])
-        for action in history[_SEED_WORDS:]:
+        row = self._reset_simulator(simulator, history[:SEED_WORDS])
+        for action in history[SEED_WORDS:]:
             row = self._step_simulator(simulator, action)[0]
         if self.encoder.encode_batch([row]).tobytes() != expected_obs.tobytes():
-            step = len(history) - _SEED_WORDS
+            step = len(history) - SEED_WORDS
             raise make_nondeterminism_error(f"the observation differs at step {step}")
         return simulator
 
     def _play_random_episode(self, simulator: gymnasium.Env, index: int) -> Iterator[StepOutputs]:
         generator = np.random.default_rng(index)
-        row = self._reset_simulator(simulator, generator.integers(2**32, size=_SEED_WORDS))
+        row = self._reset_simulator(simulator, generator.integers(2**32, size=SEED_WORDS))
         yield self.encoder.encode_batch([row]).tobytes(), b"", False, False
         for action in generator.integers(self.num_actions, size=self.horizon):
             row, reward, flags = self._step_simulator(simulator, action)
@@ -247,58 +258,3 @@ class Simulators:
         obs, reward, terminated, truncated, _ = simulator.step(int(action) + self._first_action)
         end_flags = bool(terminated), bool(truncated)
         return self.encoder.copy_entries(obs), _convert_reward(reward), end_flags
-
-
-@stored("envs.from_gymnasium")
-class FromGymnasium(struct.PyTreeNode):
-    """A Gymnasium simulator as an `Environment`; see `from_gymnasium`. It is a context manager."""
-
-    simulators: Simulators = struct.field(pytree_node=False)
-
-    @property
-    def horizon(self) -> int:
-        return self.simulators.horizon
-
-    @property
-    def num_actions(self) -> int:
-        return self.simulators.num_actions
-
-    def reset(self, key: Array) -> tuple[Array, SimulatorState]:
-        pool = self.simulators
-        seed = jax.random.bits(key, (_SEED_WORDS,), jnp.uint32)
-        obs = jax.pure_callback(pool.reset, pool.encoder.spec, seed, vmap_method="broadcast_all")
-        history = jnp.pad(seed, (0, self.horizon))
-        return obs, SimulatorState(history, jnp.zeros((), jnp.int32), obs, jnp.zeros(2, bool))
-
-    def step(
-        self, key: Array, state: SimulatorState, action: Array
-    ) -> tuple[Array, SimulatorState, Array]:
-        pool = self.simulators
-        history = state.history.at[_SEED_WORDS + state.layer].set(jnp.uint32(action))
-        specs = jax.ShapeDtypeStruct((), np.float32), jax.ShapeDtypeStruct((2,), bool)
-        obs, reward, end_flags = jax.pure_callback(
-            pool.step,
-            (pool.encoder.spec, *specs),
-            history,
-            jnp.where(state.end_flags.any(), self.horizon, state.layer),
-            state.obs,
-            vmap_method="broadcast_all",
-        )
-        end_flags |= state.end_flags
-        return obs, SimulatorState(history, state.layer + 1, obs, end_flags), reward
-
-    def is_terminal(self, state: SimulatorState) -> Array:
-        return state.end_flags[..., 0]
-
-    def is_truncated(self, state: SimulatorState) -> Array:
-        return state.end_flags[..., 1]
-
-    def close(self) -> None:
-        """Closes the simulators now, and not at garbage collection or exit."""
-        self.simulators.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception_info: object) -> None:
-        self.close()

@@ -9,6 +9,19 @@ import numpy as np
 from jaxrl_bmdp.core.validation import get_observation_spec
 from jaxrl_bmdp.envs.emissions import Hadamard, Tabular
 
+MASK_KEY = "action_mask"
+
+
+def replace_masked_action(mask: Any, action: Any) -> Any:
+    """The first action that the boolean `[A]` `mask` allows, counting cyclically from `action`.
+
+    >>> mask = np.array([False, True, True, False])
+    >>> [int(replace_masked_action(mask, action)) for action in range(4)]
+    [1, 1, 2, 1]
+    """
+    distances = (np.arange(len(mask), dtype=np.int32) - action) % len(mask)
+    return (distances + len(mask) * (~mask).astype(np.int32)).argmin()
+
 
 def count_actions(name: str, space: Any, spaces: ModuleType) -> int:
     """The size of `space`, if it is the `Discrete` of that library's `spaces` module."""
