@@ -75,6 +75,11 @@ def test_rlimits_bound_the_host_capacity(monkeypatch, limited):
         ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "5000", "memory.max": "7000"}),
         ("0::/not/mounted", {"memory.max": "5000"}),
         ("5:cpu:/b\n4:memory:/a", {"memory/a/memory.limit_in_bytes": "5000"}),
+        ("0::/job", {"job/memory.max": "7000", "job/memory.high": "5000"}),
+        ("0::/pod/id/a/b", {"a/b/memory.max": "max", "a/memory.max": "5000"}),
+        ("0::/a/b", {"a/b/memory.max": "5000", "b/memory.max": "10"}),
+        ("4:memory:/docker/id/job", {"memory/job/memory.limit_in_bytes": "5000"}),
+        ("4:memory:/pod/id", {"memory/memory.stat": "rss 10\nhierarchical_memory_limit 5000"}),
     ],
 )
 def test_cgroup_limits_bound_the_host_capacity(monkeypatch, tmp_path, membership, files):

@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import itertools
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import jax
 
@@ -16,6 +18,9 @@ from jaxrl_bmdp._utils.trees import PyTree
 _WORD_BYTES = 4
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUP_MOUNT = Path("/sys/fs/cgroup")
+_CGROUP_LIMIT_FILES = "memory.max", "memory.high", "memory.limit_in_bytes", "memory.stat"
+# In version 1, `memory.stat` has the least limit of all ancestors, even of those not mounted.
+_CGROUP_LIMIT = re.compile(r"^(?:hierarchical_memory_limit )?(\d+)$", re.MULTILINE)
 _MEMORY_MAPS, _MAX_MEMORY_MAPS = Path("/proc/self/maps"), 25_000
 
 
@@ -29,13 +34,15 @@ def _read_cgroup_limits() -> Iterator[int]:
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount = _CGROUP_MOUNT / controllers
-        file_name = "memory.limit_in_bytes" if controllers else "memory.max"
-        group = PurePosixPath(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
+        mount, names = _CGROUP_MOUNT / controllers, Path(path).parts[1:]
+        # A container mounts an ancestor of the group, whose path is then a suffix of `path`.
+        while names and not os.path.isdir(mount.joinpath(*names)):
+            names = names[1:]
+        for depth, file_name in itertools.product(range(len(names) + 1), _CGROUP_LIMIT_FILES):
             # A missing file, or the value "max", means no limit.
-            with contextlib.suppress(OSError, ValueError):
-                yield int((mount / ancestor / file_name).read_text())
+            with contextlib.suppress(OSError):
+                text = mount.joinpath(*names[:depth], file_name).read_text()
+                yield from map(int, _CGROUP_LIMIT.findall(text))
 
 
 def get_host_capacity() -> float:
