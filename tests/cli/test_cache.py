@@ -26,20 +26,13 @@ def run_subprocess(cache_home, *flags, **variables):
     return [line for line in lines if "cach" in line]
 
 
-def test_corrupt_entries_in_the_default_directory_are_replaced(tmp_path):
-    from compression import zstd
-
+def test_a_read_error_is_shown_and_deletes_no_entry(tmp_path):
     assert not run_subprocess(tmp_path)
-    truncated, flipped, *_ = entries = sorted((tmp_path / "jaxrl-bmdp").iterdir())
+    truncated, *_ = entries = sorted((tmp_path / "jaxrl-bmdp").iterdir())
     truncated.write_bytes(truncated.read_bytes()[:100])
-    data = bytearray(flipped.read_bytes())
-    data[len(data) // 2] ^= 1
-    flipped.write_bytes(data)
-    with pytest.raises(zstd.ZstdError):
-        zstd.decompress(data)
-    assert not run_subprocess(tmp_path)
-    assert sorted((tmp_path / "jaxrl-bmdp").iterdir()) == entries
-    assert all(zstd.decompress(entry.read_bytes()) for entry in entries)
+    contents = [entry.read_bytes() for entry in entries]
+    assert any("Error reading" in line for line in run_subprocess(tmp_path))
+    assert [entry.read_bytes() for entry in entries] == contents
 
 
 @pytest.mark.parametrize(("flags", "expected"), [((), {"custom"}), (("--no-cache",), set())])
@@ -54,11 +47,13 @@ def test_no_cache_applies_to_one_command(run_cli):
     assert jax.config.values["jax_enable_compilation_cache"] == with_cache
 
 
-def test_a_directory_that_others_can_write_to_is_not_used(tmp_path):
+@pytest.mark.parametrize("is_url", [False, True])
+def test_a_directory_that_others_can_write_to_is_not_used(tmp_path, is_url):
     directory = tmp_path / "jaxrl-bmdp"
     directory.mkdir()
     directory.chmod(0o777)
-    (message,) = run_subprocess(tmp_path)
+    variables = {"JAX_COMPILATION_CACHE_DIR": directory.as_uri()} if is_url else {}
+    (message,) = run_subprocess(tmp_path, **variables)
     assert message.endswith(f"other users can modify {directory}")
     assert not list(directory.iterdir())
 
