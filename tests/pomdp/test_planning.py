@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import jaxrl_bmdp as jb
 from jaxrl_bmdp import pomdp
+from jaxrl_bmdp.pomdp.planning import host_scan
 from tests.pomdp import brute_force
 
 KEY = jax.random.key(0)
@@ -124,3 +125,16 @@ def test_what_cannot_be_planned_or_valued_is_refused():
         pomdp.value(pomdp.tiger(), jb.OpenLoop(jnp.zeros(5, int)))
     with pytest.raises(ValueError, match="made for 2 observations"):
         pomdp.value(pomdp.noisy_lock(KEY, horizon=5), pomdp.plan(pomdp.tiger()).policy)
+
+
+@pytest.mark.parametrize(("timeout", "point_count"), [(0, 2), (1e9, 64)])
+def test_a_timeout_abandons_a_sweep_for_a_smaller_one(monkeypatch, timeout, point_count):
+    monkeypatch.setattr(host_scan, "MIN_SECONDS", 0)
+    model = brute_force.make_random_model(0, discount=0.8)
+    result = pomdp.plan(model, max_beliefs=0, points=64, timeout=timeout)
+    expected = pomdp.plan(model, max_beliefs=0, points=point_count, sweeps=3 if timeout else 1)
+    assert result.policy.actions.shape == (model.horizon, point_count)
+    assert result.value == pytest.approx(float(expected.value), abs=1e-5)
+    assert result.value == pytest.approx(
+        brute_force.compute_graph_value(model, result.policy), abs=1e-4
+    )

@@ -1,12 +1,15 @@
 """Finite-horizon point-based value iteration with fixed shapes, for `jit` and `vmap`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
 from jax import Array
+from jax.tree_util import Partial
 
-from jaxrl_bmdp._utils.trees import take
 from jaxrl_bmdp.pomdp.model import Model
 from jaxrl_bmdp.pomdp.planning import batched
 from jaxrl_bmdp.pomdp.policies import BeliefPolicy, PolicyGraph
@@ -38,29 +41,43 @@ def init_vectors(model: Model, point_count: int) -> LayeredVectors:
     return LayeredVectors(graph, vectors, jnp.full((), -jnp.inf, float))
 
 
+def _collect_beliefs(model: Model, joints: Array, inputs: tuple) -> tuple[Array, Array]:
+    layer, vectors, actions = inputs
+    beliefs = batched.select_beliefs(joints, len(vectors))
+    greedy_actions = actions[(beliefs @ vectors.T).argmax(-1)]
+    weights = _EXPLORATION_WEIGHT + jax.nn.one_hot(greedy_actions, model.num_actions)
+    successors = batched.predict_successors(model, layer, beliefs) * weights[..., None, None]
+    return successors, batched.normalise_beliefs(beliefs)
+
+
+def _back_up_beliefs(model: Model, next_vectors: Array, inputs: tuple) -> tuple[Array, tuple]:
+    layer, beliefs = inputs
+    nodes = batched.back_up_layer(model, layer, beliefs, next_vectors)
+    return nodes[0], nodes
+
+
 @jax.default_matmul_precision("highest")
-def sweep_layers(model: Model, guide: LayeredVectors) -> LayeredVectors:
-    """Collects beliefs forward, mostly along the actions of `guide`, then backs them up."""
+def sweep_layers(
+    model: Model, guide: LayeredVectors, scan: Callable[..., Any] = jax.lax.scan
+) -> LayeredVectors:
+    """Collects beliefs forward, mostly along the actions of `guide`, then backs them up.
+
+    Args:
+        scan: The loop over the layers. Its function is a pytree.
+    """
     model, layers = batched.quantise_observations(model), jnp.arange(model.horizon)
-    point_count = guide.vectors.shape[1]
-
-    def collect_beliefs(joints: Array, layer: Array) -> tuple[Array, Array]:
-        beliefs = batched.select_beliefs(joints, point_count)
-        vectors, actions = take((guide.vectors, guide.graph.actions), layer)
-        greedy_actions = actions[(beliefs @ vectors.T).argmax(-1)]
-        weights = _EXPLORATION_WEIGHT + jax.nn.one_hot(greedy_actions, model.num_actions)
-        successors = batched.predict_successors(model, layer, beliefs) * weights[..., None, None]
-        return successors, batched.normalise_beliefs(beliefs)
-
-    def back_up_beliefs(next_vectors: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple]:
-        nodes = batched.back_up_layer(model, *inputs, next_vectors)
-        return nodes[0], nodes
-
     first_joints = model.compute_first_joints()
-    joints = jnp.zeros((point_count, model.num_actions, *first_joints.shape))
-    beliefs = jax.lax.scan(collect_beliefs, joints.at[0, 0].set(first_joints), layers)[1]
-    vectors, actions, edges = jax.lax.scan(
-        back_up_beliefs, jnp.zeros_like(beliefs[0]), (layers, beliefs), reverse=True
+    joints = jnp.zeros((guide.vectors.shape[1], model.num_actions, *first_joints.shape))
+    beliefs = scan(
+        Partial(_collect_beliefs, model),
+        joints.at[0, 0].set(first_joints),
+        (layers, guide.vectors, guide.graph.actions),
+    )[1]
+    vectors, actions, edges = scan(
+        Partial(_back_up_beliefs, model),
+        jnp.zeros_like(beliefs[0]),
+        (layers, beliefs),
+        reverse=True,
     )[1]
     first_values = first_joints @ vectors[0].T
     edges = jnp.roll(edges, 1, axis=0).at[0].set(first_values.argmax(-1).astype(jnp.int32))

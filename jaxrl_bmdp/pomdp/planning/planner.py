@@ -22,12 +22,16 @@ from jaxrl_bmdp.pomdp.low_rank import LowRank
 from jaxrl_bmdp.pomdp.model import Model, check_model, check_return_is_finite, get_effective_horizon
 from jaxrl_bmdp.pomdp.planning import anytime, batched, finite_horizon, infinite_horizon
 from jaxrl_bmdp.pomdp.planning.belief_tree import search_belief_tree
-from jaxrl_bmdp.pomdp.planning.fixed_point import Deadline, get_reward_unit
+from jaxrl_bmdp.pomdp.planning.finite_horizon import LayeredVectors
+from jaxrl_bmdp.pomdp.planning.fixed_point import NO_DEADLINE, Deadline, get_reward_unit
+from jaxrl_bmdp.pomdp.planning.host_scan import scan_until
 from jaxrl_bmdp.pomdp.planning.results import Iterate, Plan, StoppingRule
 from jaxrl_bmdp.pomdp.precision import call_in_sufficient_precision, clip_rewards
 
 MAX_HORIZON = 10_000
 DEFAULT_TIMEOUT = 30.0
+# If the first sweep times out, it is replaced by one with this many times fewer points.
+_FALLBACK_DIVISOR = 32
 
 
 def plan(
@@ -90,7 +94,9 @@ def plan(
         # A concrete model may still be a constant inside the caller's `jit`.
         if is_staging():
             return _plan_traced(model, sweeps, points)
-        return _run_iterations(_generate_sweep_iterates(model, sweeps, points), rule, progress)
+        return _run_iterations(
+            _generate_sweep_iterates(model, sweeps, points, deadline), rule, progress
+        )
 
     return call_in_sufficient_precision(run_sweeps, model)
 
@@ -163,12 +169,28 @@ def _list_remaining_sweeps(model: Model, sweeps: int | None) -> np.ndarray:
     return np.arange(sweeps or planner.DEFAULT_SWEEPS, 0, -planner.SWEEPS_PER_ITERATION)
 
 
+def _run_sweep_until(deadline: Deadline, model: Model, best: LayeredVectors) -> LayeredVectors:
+    """One finite-horizon sweep, whose time grows with the horizon, so it is interruptible."""
+    try:
+        scan = functools.partial(scan_until, deadline)
+        candidate = finite_horizon.sweep_layers(clip_rewards(model), best, scan)
+    except TimeoutError:
+        if best.value > -math.inf:
+            raise
+        point_count = max(best.vectors.shape[1] // _FALLBACK_DIVISOR, 1)
+        return _run_sweeps(model, finite_horizon.init_vectors(model, point_count), 1)
+    return candidate if candidate.value > best.value else best
+
+
 def _generate_sweep_iterates(
-    model: Model, sweeps: int | None, points: int | None
+    model: Model, sweeps: int | None, points: int | None, deadline: Deadline
 ) -> Iterator[Iterate]:
     state, upper_bound = _init_sweeps(model, points)
     for remaining_sweeps in _list_remaining_sweeps(model, sweeps):
-        state = jax.block_until_ready(_run_sweeps(model, state, remaining_sweeps))
+        if model.horizon is not None and deadline != NO_DEADLINE:
+            state = _run_sweep_until(deadline, model, state)
+        else:
+            state = jax.block_until_ready(_run_sweeps(model, state, remaining_sweeps))
         make_policy = functools.partial(state.get_policy, model)
         yield Iterate(state.value, jnp.maximum(state.value, upper_bound), make_policy)
 
