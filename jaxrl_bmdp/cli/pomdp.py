@@ -57,7 +57,9 @@ def _configure_plan(parser: argparse.ArgumentParser) -> None:
 
 def _configure_evaluate(parser: argparse.ArgumentParser) -> None:
     _add_problem_arguments(parser, pomdp.read_policy)
-    parser.add_argument("policy", type=Path, metavar="POLICY", help="an .alpha or .policy file")
+    parser.add_argument(
+        "policy", type=Path, metavar="POLICY", help="a file of pomdp-solve, SARSOP or ZMDP"
+    )
     parser.add_argument(
         "--eval-episodes", type=int, default=1000, metavar="INT", help="default: 1000"
     )

@@ -1,13 +1,21 @@
-"""Reads and writes stationary policies as pomdp-solve's `.alpha` and SARSOP's `.policy` files."""
+"""Reads the policy files of pomdp-solve, SARSOP and ZMDP, and writes those of the first two."""
 
 import pathlib
+import re
 import xml.parsers.expat
 from collections.abc import Iterator
 from typing import NoReturn
 
 import numpy as np
 
-from jaxrl_bmdp.pomdp.formats.tokens import INDEX, NUMBER, PathLike, raise_format_error, read_text
+from jaxrl_bmdp.pomdp.formats.tokens import (
+    INDEX,
+    NUMBER,
+    PathLike,
+    Tokens,
+    raise_format_error,
+    read_text,
+)
 from jaxrl_bmdp.pomdp.model import Model, check_model
 from jaxrl_bmdp.pomdp.policies import BeliefPolicy, make_stationary_policy
 
@@ -34,6 +42,9 @@ class _VectorReader:
         self.actions: list[int] = []
         self.vectors: list[np.ndarray] = []
 
+    def parse_text(self, text: str) -> None:
+        raise NotImplementedError
+
     def raise_error(self, cause: str) -> NoReturn:
         raise_format_error(self.path, self.line, cause)
 
@@ -56,8 +67,8 @@ class _VectorReader:
         if len(self.actions) * self.model.num_states > MAX_ENTRIES:
             self.raise_error(f"the vectors exceed the limit of {MAX_ENTRIES:,} entries")
 
-    def add_vector(self, text: str) -> None:
-        vector = self.parse_numbers(text.split())
+    def add_vector(self, words: list[str]) -> None:
+        vector = self.parse_numbers(words)
         if len(vector) != self.model.num_states:
             self.raise_error(
                 f"the vector has {len(vector)} entries, but the model has "
@@ -65,17 +76,93 @@ class _VectorReader:
             )
         self.vectors.append(vector)
 
+    def set_entry(self, words: list[str]) -> None:
+        """Assigns a state's value in the last vector."""
+        if len(words) != 2:
+            self.raise_error(f"expected a state and a value, but found {' '.join(words)[:40]!r}")
+        state = self.parse_index(words[0], "state", self.model.num_states)
+        self.vectors[-1][state] = self.parse_numbers(words[1:])[0]
+
 
 class _AlphaReader(_VectorReader):
-    """Reads lines that alternate between an action and its vector."""
+    """Reads records of an action and its vector, with any line breaks inside a record.
+
+    The file does not state the vectors' length, so the line breaks between records verify it.
+    """
 
     def parse_text(self, text: str) -> None:
+        size = self.model.num_states
+        entries: list[str] | None = None
+        previous_count = 0
         for number, line in enumerate(text.split("\n"), 1):
-            if line := line.partition("#")[0].strip():
-                self.line, has_action = number, len(self.actions) > len(self.vectors)
-                (self.add_vector if has_action else self.add_action)(line)
-        if len(self.actions) > len(self.vectors):
-            self.raise_error("the file ends where this action's vector should follow")
+            words = line.partition("#")[0].split()
+            if entries:
+                is_action = previous_count > 1 and len(words) == 1 and INDEX.fullmatch(words[0])
+                if not line.strip() or (is_action and len(entries) < size - 1):
+                    self.add_vector(entries)
+            if not words:
+                continue
+            self.line, previous_count = number, len(words)
+            if entries is None:
+                # A line may hold several whole records.
+                record_starts = (
+                    range(0, len(words), size + 1) if len(words) % (size + 1) == 0 else [0]
+                )
+                for start in record_starts[:-1]:
+                    self.add_action(words[start])
+                    self.add_vector(words[start + 1 : start + 1 + size])
+                self.add_action(words[record_starts[-1]])
+                entries, words = [], words[record_starts[-1] + 1 :]
+            entries += words
+            if len(entries) >= size:
+                self.add_vector(entries)
+                entries = None
+        if entries is not None:
+            self.raise_error(f"the file ends after {len(entries)} of the vector's {size} entries")
+
+
+class _PlanesReader(_VectorReader):
+    """Reads ZMDP's planes. A plane does not apply to a belief in a state that it omits."""
+
+    def parse_text(self, text: str) -> None:
+        self._tokens = tokens = Tokens(
+            re.sub(r"[][{}]", r" \g<0> ", re.sub("=>|,", " ", text)), self.path
+        )
+        self._expect_tokens('{ policyType "MaxPlanesLowerBound" numPlanes')
+        plane_count = self._read_token()
+        self._expect_tokens("planes [")
+        while not tokens.accept_token("]"):
+            self._read_plane()
+        self._expect_tokens("}")
+        self._check_count("numPlanes", plane_count, len(self.vectors))
+        if tokens.peek_token():
+            self.raise_error(f"expected the end of the file, but found {self._read_token()[:40]!r}")
+
+    def _read_plane(self) -> None:
+        self._expect_tokens("{ action")
+        self.add_action(self._read_token())
+        self._expect_tokens("numEntries")
+        entry_count = self._read_token()
+        self._expect_tokens("entries [")
+        self.vectors.append(np.full(self.model.num_states, -np.inf))
+        while not self._tokens.accept_token("]"):
+            self.set_entry([self._read_token(), self._read_token()])
+        self._check_count("numEntries", entry_count, np.isfinite(self.vectors[-1]).sum())
+        self._expect_tokens("}")
+
+    def _read_token(self) -> str:
+        word = self._tokens.read_token("the rest of the policy")
+        self.line = self._tokens.get_line()
+        return word
+
+    def _expect_tokens(self, expected: str) -> None:
+        for word in expected.split():
+            if (found := self._read_token()).lower() != word.lower():
+                self.raise_error(f"expected {word}, but found {found[:40]!r}")
+
+    def _check_count(self, name: str, stated: str, count: int) -> None:
+        if stated != str(count):
+            self.raise_error(f"{name} is {stated[:40]}, but the file has {count}")
 
 
 class _XmlReader(_VectorReader):
@@ -93,7 +180,8 @@ class _XmlReader(_VectorReader):
         content = text.lstrip()
         self._line_offset = text.count("\n", 0, len(text) - len(content))
         try:
-            parser.Parse(content, True)
+            # SARSOP does not escape the path of the model, which is not needed.
+            parser.Parse(re.sub(r'\bmodel="[^"\n]*"', "", content, count=1), True)
         except xml.parsers.expat.ExpatError as error:
             self.line = error.lineno + self._line_offset
             self.raise_error(f"malformed XML: {xml.parsers.expat.ErrorString(error.code)}")
@@ -104,6 +192,10 @@ class _XmlReader(_VectorReader):
         if attributes.get(name, str(value)).strip() != str(value):
             self.raise_error(f"{name} is {attributes[name][:40]}, but {cause}")
 
+    def _expect_no_text(self) -> None:
+        if text := "".join(self._text).strip():
+            self.raise_error(f"the text {text[:40]!r} is in neither a Vector nor an Entry")
+
     def _open_element(self, name: str, attributes: dict[str, str]) -> None:
         self.line = self._parser.CurrentLineNumber + self._line_offset
         parent, state_count = (
@@ -112,6 +204,7 @@ class _XmlReader(_VectorReader):
         )
         if _PARENT_ELEMENTS.get(name, "") != parent:
             self.raise_error(f"unexpected element <{name[:40]}> in {parent or 'the file'}")
+        self._expect_no_text()
         factored = "only policies of .pomdp models, without observed state variables, can be read"
         self._expect_attribute(attributes, "type", "value", "only type value can be read")
         self._expect_attribute(attributes, "numObsValue", 1, factored)
@@ -127,15 +220,13 @@ class _XmlReader(_VectorReader):
         self._text.clear()
 
     def _close_element(self, _: str) -> None:
-        (name, attributes, self.line), text = self._elements.pop(), "".join(self._text)
-        if name == "Vector":
-            self.add_vector(text)
-        elif name == "Entry":
-            if len(words := text.split()) != 2:
-                self.raise_error(f"expected a state and a value, but found {text[:40]!r}")
-            state = self.parse_index(words[0], "state", self.model.num_states)
-            self.vectors[-1][state] = self.parse_numbers(words[1:])[0]
-        elif name == "AlphaVector":
+        name, attributes, self.line = self._elements.pop()
+        if name in ("Vector", "Entry"):
+            (self.add_vector if name == "Vector" else self.set_entry)("".join(self._text).split())
+        else:
+            self._expect_no_text()
+        self._text.clear()
+        if name == "AlphaVector":
             count = len(self.vectors)
             self._expect_attribute(attributes, "numVectors", count, f"the file has {count}")
 
@@ -170,7 +261,9 @@ def check_policy_path(path: PathLike) -> str:
 
 
 def read_policy(path: PathLike, model: Model) -> BeliefPolicy:
-    """Reads a stationary policy for `model`, from an `.alpha` or a `.policy` file.
+    """Reads a stationary policy for `model`, from a file of pomdp-solve, SARSOP or ZMDP.
+
+    The content determines the format, whatever the suffix of `path`.
 
     Raises:
         FormatError: If the file is malformed, or its states or actions are not those of `model`.
@@ -178,8 +271,11 @@ def read_policy(path: PathLike, model: Model) -> BeliefPolicy:
     check_model(model)
     if not model.is_stationary:
         raise ValueError("model changes with the step, but a policy file is stationary")
-    reader = (_AlphaReader if check_policy_path(path) == ".alpha" else _XmlReader)(path, model)
-    reader.parse_text(read_text(path, MAX_BYTES))
+    text = read_text(path, MAX_BYTES)
+    first = re.search(r"^[^\S\n]*([^#\s])", text, re.MULTILINE)
+    readers = {"<": _XmlReader, "{": _PlanesReader}
+    reader = readers.get(first[1] if first else "", _AlphaReader)(path, model)
+    reader.parse_text(text)
     if not reader.vectors:
         reader.raise_error("the file has no vector")
     return make_stationary_policy(model, np.array(reader.vectors), np.array(reader.actions))

@@ -7,7 +7,7 @@ import pathlib
 import re
 from typing import NoReturn
 
-NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 INDEX = re.compile(r"[0-9]{1,40}")
 _LOOKAHEAD = 3
 
@@ -43,10 +43,14 @@ class Tokens:
             self._line_ends.append(len(self.words))
         self.words += [""] * _LOOKAHEAD
 
-    def raise_error(self, cause: str, position: int | None = None) -> NoReturn:
-        """Raises `FormatError` at the token at `position`, by default the last one consumed."""
+    def get_line(self, position: int | None = None) -> int:
+        """The line of the token at `position`, by default the last one consumed."""
         position = self.position - 1 if position is None else position
-        raise_format_error(self.path, bisect.bisect_right(self._line_ends, position) + 1, cause)
+        return bisect.bisect_right(self._line_ends, position) + 1
+
+    def raise_error(self, cause: str, position: int | None = None) -> NoReturn:
+        """Raises `FormatError` at `get_line(position)`."""
+        raise_format_error(self.path, self.get_line(position), cause)
 
     def peek_token(self, offset: int = 0) -> str:
         """The token `offset` after the next one, or an empty string past the end."""
