@@ -17,7 +17,7 @@ GYMNAX_VENV ?= $(VENV)-gymnax
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-gymnax lint
+.PHONY: demo test test-slow test-properties test-gymnax lint
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxrl-bmdp solve comb-lock --horizon 100
@@ -27,6 +27,10 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m slow
+
+# Runs each property test on 300 new random examples, in place of the 15 fixed ones of `make test`.
+test-properties: $(VENV)/.installed-dev
+	$(PYTEST) -m hypothesis --hypothesis-profile thorough
 
 # gymnax has no release for Python 3.15 or jax 0.12, so its tests have their own environment.
 test-gymnax: $(GYMNAX_VENV)/.installed-dev

@@ -18,6 +18,9 @@ from jaxrl_bmdp.core.memory import release_memory_maps
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=15, database=None
 )
+hypothesis.settings.register_profile(
+    "thorough", derandomize=False, deadline=None, max_examples=300, database=None
+)
 hypothesis.settings.load_profile("seeded")
 
 _OPTIONS = {
