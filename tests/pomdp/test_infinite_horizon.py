@@ -14,15 +14,16 @@ KEY = jax.random.key(0)
 SEEDS = st.integers(0, 10_000)
 TIGER = pomdp.tiger().replace(horizon=None, discount=0.95)
 TIGER_VALUE = 19.37137
-# At discount 0.3, steps after the eighth change a return by less than this.
-DEPTH, TRUNCATION_ERROR = 8, 2e-4
+DEPTH = 8
 
 
 def assert_bounds_hold(model, result, max_gap):
     optimum = brute_force.compute_stationary_value(model, DEPTH)
     policy_value = brute_force.compute_stationary_value(model, DEPTH, result.policy)
-    assert result.value - TRUNCATION_ERROR <= policy_value
-    assert optimum <= result.upper_bound + TRUNCATION_ERROR
+    # The most that the steps after `DEPTH` can change a return.
+    truncation_error = np.abs(model.rewards).max() * model.discount**DEPTH / (1 - model.discount)
+    assert result.value - truncation_error <= policy_value
+    assert optimum <= result.upper_bound + truncation_error
     assert 0 <= result.upper_bound - result.value <= max_gap
 
 
@@ -39,7 +40,7 @@ def test_bounds_enclose_the_brute_force_value(seed):
     assert_bounds_hold(model, pomdp.plan(model, tolerance=1e-3), 1e-3)
 
 
-@settings(max_examples=4)
+@settings(max_examples=settings.default.max_examples // 4)
 @given(SEEDS)
 def test_bounds_hold_across_regions(seed):
     model = brute_force.make_ring_model(seed)
