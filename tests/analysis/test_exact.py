@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import jaxrl_bmdp as jb
@@ -35,6 +35,7 @@ def test_values_and_probabilities_are_the_best_of_all_policies(seed):
 def test_the_truncated_class_matches_brute_force(seed, epsilon):
     model = random_model(seed)
     expected = compute_reach_by_brute_force(model, epsilon)
+    assume(np.abs(expected - epsilon).min() > 1e-6)  # Rounding decides a tie.
     np.testing.assert_allclose(
         analysis.truncated_reach(model, epsilon=epsilon), expected, atol=1e-6
     )

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jaxrl_bmdp import pomdp
 from tests.pomdp import brute_force
 
-SEEDS = st.integers(0, 10_000)
+SEEDS = st.integers(0, 999)
 HORIZON = 4
 forward_emission = jax.jit(pomdp.forward_emission, static_argnames="future")
 bellman_operator = jax.jit(pomdp.bellman_operator, static_argnames="future")

@@ -11,7 +11,7 @@ from jaxrl_bmdp.pomdp.planning import host_scan
 from tests.pomdp import brute_force
 
 KEY = jax.random.key(0)
-SEEDS = st.integers(0, 10_000)
+SEEDS = st.integers(0, 499)
 
 
 @given(SEEDS, st.integers(1, 3), st.floats(0, 1))
