@@ -16,8 +16,9 @@ from typing import Any, overload
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from jaxrl_bmdp._utils.control_flow import is_traced
 from jaxrl_bmdp._utils.meshes import call_under_mesh
-from jaxrl_bmdp._utils.snapshots import (
+from jaxrl_bmdp._utils.user_code import (
     contains_user_code,
     describe_array,
     describe_callback,
@@ -89,6 +90,9 @@ def _select_snapshot(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if _trace_context.value is not None or not contains_user_code((args, kwargs)):
         return _trace_context.value
     snapshot = _pinned_snapshot.get() or take_snapshot((args, kwargs))
+    # Under `grad` or `vmap`, equal programs may still differ in their custom rules.
+    if is_traced((args, kwargs)):
+        return snapshot
     with _trace_context(snapshot):
         traced = jitted.trace(*args, **kwargs)
     structure = jax.tree.structure((args, kwargs)), traced.out_tree

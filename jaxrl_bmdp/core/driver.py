@@ -12,7 +12,7 @@ from jaxrl_bmdp._utils.compilation import pin_snapshot
 from jaxrl_bmdp._utils.control_flow import call_unbatched, is_traced
 from jaxrl_bmdp._utils.meshes import call_under_mesh, uncommit_arrays
 from jaxrl_bmdp._utils.progress import open_progress_bar
-from jaxrl_bmdp._utils.snapshots import contains_user_code, take_snapshot
+from jaxrl_bmdp._utils.user_code import contains_user_code, take_snapshot
 from jaxrl_bmdp.core.memory import check_memory, count_words
 from jaxrl_bmdp.core.protocols import Environment
 from jaxrl_bmdp.core.results import Result, State

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxrl_bmdp.io.code_hashes import describe_array, hash_code, is_library_module
+from jaxrl_bmdp._utils.user_code import describe_array, hash_code, is_library_module
 from jaxrl_bmdp.io.tags import get_stored_fields, get_tag
 
 _MAX_DEPTH = 24

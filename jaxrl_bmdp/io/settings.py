@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_bmdp._utils.compilation import jit
+from jaxrl_bmdp._utils.user_code import compute_digest
 from jaxrl_bmdp.io.archive import to_numpy
-from jaxrl_bmdp.io.code_hashes import compute_digest
 from jaxrl_bmdp.io.fingerprints import describe_class, describe_value, strip_code_hashes
 from jaxrl_bmdp.io.tags import get_field_names, get_stored_fields
 

@@ -16,7 +16,7 @@ from flax import struct
 
 import jaxrl_bmdp as jb
 from jaxrl_bmdp._utils.compilation import jit
-from jaxrl_bmdp._utils.snapshots import contains_user_code, take_snapshot
+from jaxrl_bmdp._utils.user_code import contains_user_code, take_snapshot
 from jaxrl_bmdp.envs.emissions import Memoryless
 from tests.toys import Greedy, Walk
 
@@ -130,6 +130,26 @@ def test_a_modified_64_bit_array_is_current():
     for value in (1, 2):
         array[1] = value
         assert call_function(read).item() == value
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["plain", "jit"])
+def test_custom_rules_are_current(monkeypatch, wrap):
+    apply_function = jit(lambda function, x: function(x), static_argnums=0)
+    forward, reverse = jax.custom_jvp(lambda x: x), jax.custom_vjp(lambda x: x)
+    forward.defjvp(lambda primals, tangents: (primals[0], goal * tangents[0]))
+    reverse.defvjp(lambda x: (x, None), lambda _, cotangent: (goal * cotangent,))
+    for value in (1, 5):
+        monkeypatch.setitem(globals(), "goal", value)
+        for function in (forward, reverse):
+            assert apply_function(function, 1.0) == 1
+            assert jax.grad(wrap(functools.partial(apply_function, function)))(1.0) == value
+
+
+@pytest.mark.parametrize("env", [None, GoalEnv()], ids=["library", "user"])
+def test_a_donated_argument_is_consumed(env):
+    increment, array = jit(lambda array, env: array + 1, donate_argnums=0), jnp.zeros(3)
+    assert increment(array, env).tolist() == [1, 1, 1]
+    assert array.is_deleted()
 
 
 def test_unchanged_code_is_not_traced_again():

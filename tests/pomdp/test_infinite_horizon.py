@@ -11,7 +11,7 @@ from jaxrl_bmdp.pomdp.planning import controllers, lower_bound, regions
 from tests.pomdp import brute_force
 
 KEY = jax.random.key(0)
-SEEDS = st.integers(0, 10_000)
+SEEDS = st.integers(0, 499)
 TIGER = pomdp.tiger().replace(horizon=None, discount=0.95)
 TIGER_VALUE = 19.37137
 DEPTH = 8

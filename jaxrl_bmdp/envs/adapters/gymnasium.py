@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_bmdp._utils.compilation import jit, pin_snapshot
-from jaxrl_bmdp._utils.snapshots import take_snapshot
+from jaxrl_bmdp._utils.user_code import take_snapshot
 from jaxrl_bmdp.core.protocols import Environment, PyTree
 from jaxrl_bmdp.envs.adapters.exports import get_end_flags, step_unless_ended
 from jaxrl_bmdp.envs.adapters.spaces import make_observation_space

@@ -147,7 +147,7 @@ class _PlanesReader(_VectorReader):
         self.vectors.append(np.full(self.model.num_states, -np.inf))
         while not self._tokens.accept_token("]"):
             self.set_entry([self._read_token(), self._read_token()])
-        self._check_count("numEntries", entry_count, np.isfinite(self.vectors[-1]).sum())
+        self._check_count("numEntries", entry_count, int(np.isfinite(self.vectors[-1]).sum()))
         self._expect_tokens("}")
 
     def _read_token(self) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxrl_bmdp.io.code_hashes import hash_code
+from jaxrl_bmdp._utils.user_code import hash_code
 
 IMPORTS = "import dataclasses, functools, types, flax.linen as nn, jax, numpy as np, optax\n"
 READERS = {
@@ -34,6 +34,27 @@ READERS = {
         subject = Reward()
         subject.set_goal(goal)
     """,
+    "attribute that a method increments": """
+        class Reward:
+            def advance(self): self.value += 1
+            def __call__(self, x): return x == self.value
+        subject = Reward()
+        subject.value = goal
+    """,
+    "list that the constructor fills": """
+        class Options:
+            def __init__(self, value):
+                self.goals = []
+                self.goals.append(value)
+        options = Options(goal)
+        subject = lambda: options.goals[0]
+    """,
+    "module that two functions read": """
+        config = types.ModuleType('config')
+        config.size, config.goal, config.unused = 3, goal, globals().get('unused')
+        subject = (lambda: config.size, lambda: config.goal)
+    """,
+    "set of strings": "subject = lambda x: x in {'a', 'b', 'c', 'd'} and goal",
     "slot": """
         class Reward:
             __slots__ = ('value',)
@@ -110,7 +131,7 @@ def test_logs_and_counters_do_not_change_the_hash():
 
 
 def test_hashes_are_equal_in_another_process():
-    program = "from tests.storage.test_code_hashes import hash_readers; print(*hash_readers(1))"
+    program = "from tests.core.test_code_hashes import hash_readers; print(*hash_readers(1))"
     root = Path(__file__).parents[2]
     output = subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True)
     assert output.split() == hash_readers(1)
