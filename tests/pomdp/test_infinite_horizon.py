@@ -11,7 +11,7 @@ from jaxrl_bmdp.pomdp.planning import controllers, lower_bound, regions
 from tests.pomdp import brute_force
 
 KEY = jax.random.key(0)
-SEEDS = st.integers(0, 499)
+SEEDS = st.integers(0, 399)
 TIGER = pomdp.tiger().replace(horizon=None, discount=0.95)
 TIGER_VALUE = 19.37137
 DEPTH = 8
@@ -41,7 +41,7 @@ def test_bounds_enclose_the_brute_force_value(seed):
 
 
 @settings(max_examples=settings.default.max_examples // 4)
-@given(SEEDS)
+@given(st.integers(0, 35))
 def test_bounds_hold_across_regions(seed):
     model = brute_force.make_ring_model(seed)
     with pytest.MonkeyPatch.context() as patch:

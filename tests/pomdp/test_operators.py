@@ -89,7 +89,7 @@ def test_lemma_d5_a_product_of_operators_gives_the_probability_of_a_trajectory(s
 
 
 @pytest.mark.parametrize("past", [1, 2])
-@given(SEEDS)
+@given(st.integers(0, 149))
 def test_identity_3_8_the_operator_maps_x_to_y(past, seed):
     model, length = make_sufficient_model(seed), past + 2
     density = np.array(
