@@ -1,6 +1,7 @@
 """Scatter-adds whose rounding is the same in every run, on any device."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -45,16 +46,36 @@ def scatter_add_sorted(table: Array, index: Any, values: ArrayLike) -> Array:
     updates = jnp.broadcast_to(jnp.asarray(values, table.dtype), targets.shape + row_shape)
     if updates.size == 0:
         return table
-    positions = jnp.arange(targets.size, dtype=jnp.int32)
-    targets, order = jax.lax.sort_key_val(targets.ravel(), positions)
+    sums = make_sorted_segment_sum(targets.ravel(), row_count)(updates.reshape(targets.size, -1))
+    return table + sums.reshape(table.shape)
+
+
+def make_segment_sum(segments: Array, count: int) -> Callable[[Array], Array]:
+    """The function from `[n, ...]` floats to their `[count, ...]` sums by `[n]` `segments`.
+
+    A GPU sorts `segments` once, here, so the function can run in a loop.
+    """
+    if jax.default_backend() == "gpu":
+        return make_sorted_segment_sum(segments % count, count)
+    return lambda rows: jnp.zeros((count, *rows.shape[1:]), rows.dtype).at[segments].add(rows)
+
+
+def make_sorted_segment_sum(segments: Array, count: int) -> Callable[[Array], Array]:
+    """Like `make_segment_sum`, by pairwise sums over sorted rows. Segment `count` is dropped."""
+    positions = jnp.arange(segments.size, dtype=jnp.int32)
+    targets, order = jax.lax.sort_key_val(segments, positions)
+    is_segment_end = (positions == segments.size - 1) | (jnp.roll(targets, -1) != targets)
 
     def add_preceding(level: Array, sums: Array) -> Array:
         preceding = positions - (1 << level)
         in_segment = (preceding >= 0) & (targets[preceding] == targets)
         return sums + jnp.where(in_segment[:, None], sums[preceding], 0)
 
-    sums = updates.reshape(targets.size, -1)[order]
-    sums = jax.lax.fori_loop(0, (targets.size - 1).bit_length(), add_preceding, sums)
-    is_segment_end = (positions == targets.size - 1) | (jnp.roll(targets, -1) != targets)
-    rows = table.reshape(row_count, -1).at[jnp.where(is_segment_end, targets, row_count)]
-    return rows.add(sums, mode="drop").reshape(table.shape)
+    def sum_segments(rows: Array) -> Array:
+        sums = rows.reshape(segments.size, -1)[order]
+        sums = jax.lax.fori_loop(0, (segments.size - 1).bit_length(), add_preceding, sums)
+        table = jnp.zeros((count, sums.shape[1]), rows.dtype)
+        table = table.at[jnp.where(is_segment_end, targets, count)].add(sums, mode="drop")
+        return table.reshape(count, *rows.shape[1:])
+
+    return sum_segments

@@ -47,3 +47,29 @@ def set_entry[T](stacked: T, index: ArrayLike | tuple[ArrayLike, ...], entry: T)
 def make_stacked_zeros[T](like: T, *sizes: int) -> T:
     """Returns zeros shaped like `like` (arrays or shape structs), behind leading axes `sizes`."""
     return jax.tree.map(lambda leaf: jnp.zeros((*sizes, *leaf.shape), leaf.dtype), like)
+
+
+def make_full(shape: tuple[int, ...], value: Any, dtype: Any) -> jax.Array:
+    """Like `jnp.full`, but a plain call fills the array on the host, which compiles nothing."""
+    if isinstance(jax.device_put(0), jax.core.Tracer):
+        return jnp.full(shape, value, dtype)
+    return jax.device_put(np.full(shape, value, dtype))
+
+
+def cast_like[T](tree: T, like: T) -> T:
+    """`tree` with the dtypes of `like`, as the carry of a loop needs. NumPy values stay NumPy."""
+
+    def cast(leaf: Any, model: Any) -> Any:
+        return (leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)).astype(model.dtype)
+
+    return jax.tree.map(cast, tree, like)
+
+
+def copy_arrays[T](tree: T) -> T:
+    """`tree` in new device buffers, which may be donated without affecting the caller."""
+    return jax.tree.map(
+        lambda leaf: (
+            leaf if isinstance(leaf, jax.core.Tracer) else jax.device_put(leaf, may_alias=False)
+        ),
+        tree,
+    )

@@ -4,6 +4,7 @@ The functions here compute with NumPy on concrete values, so a plain call compil
 """
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
@@ -52,7 +53,7 @@ class ReturnStatistics(struct.PyTreeNode):
     @classmethod
     def create(cls) -> ReturnStatistics:
         """The statistics of no returns."""
-        return cls(jnp.asarray([0, 0, 0, jnp.inf, -jnp.inf], jnp.float32))
+        return cls(np.array([0, 0, 0, np.inf, -np.inf], np.float32))
 
     def add_returns(self, returns: Array, mask: ArrayLike = True) -> ReturnStatistics:
         """Adds the `[B]` `returns` where `mask` is set, by Welford's update."""
@@ -82,17 +83,21 @@ class ReturnStatistics(struct.PyTreeNode):
         xp = get_namespace(moments)
         return xp.sqrt(xp.maximum(scatter, 0) / xp.maximum(count * (count - 1), 1))
 
-    def bound_mean(self, scale: ArrayLike) -> tuple[Array, Array]:
+    def bound_mean(self, scale: ArrayLike, deviation: ArrayLike = 0.0) -> tuple[Array, Array]:
         """A 95% confidence interval for the expected return. It is infinite without returns.
 
         Args:
             scale: How far from the mean a return that is not in the sample may lie, if that
                 exceeds the range of the sample.
+            deviation: A floor on the standard deviation of a return, for rare large ones.
         """
-        (count, mean, _, minimum, maximum), scale = values = to_host((self.moments, scale))
+        (count, mean, _, minimum, maximum), scale, deviation = values = to_host(
+            (self.moments, scale, deviation)
+        )
         xp = get_namespace(values)
         unseen = xp.maximum(maximum - minimum, scale) * _UNSEEN_EPISODES / xp.maximum(count, 1)
-        width = xp.where(count > 0, _STANDARD_ERRORS * self.standard_error + unseen, xp.inf)
+        error = xp.maximum(self.standard_error, deviation / xp.sqrt(xp.maximum(count, 1)))
+        width = xp.where(count > 0, _STANDARD_ERRORS * error + unseen, xp.inf)
         return mean - width, mean + width
 
 
@@ -105,12 +110,14 @@ class Prediction(struct.PyTreeNode):
         error: How far `value` may be off by sampling error, if the model is well specified.
         optimum: An upper bound on the expected return of any policy.
         gain: The policy's advantage over simple baselines, which is the unit of all tolerances.
+        deviation: The standard deviation of the policy's return, if the model gives one.
     """
 
     value: Array
     error: Array
     optimum: Array
     gain: Array
+    deviation: Array | float = 0.0
 
 
 class Comparison(struct.PyTreeNode):
@@ -137,7 +144,7 @@ def compare_prediction(
     """
     returns, prediction, tolerance = values = to_host((returns, prediction, tolerance))
     xp, margin = get_namespace(values), tolerance * prediction.gain
-    lower, upper = returns.bound_mean(prediction.gain)
+    lower, upper = returns.bound_mean(prediction.gain, prediction.deviation)
     distance = xp.maximum(lower - prediction.value, prediction.value - upper)
     is_contradicted = distance > prediction.error + margin
     optimum = xp.where(is_contradicted, xp.inf, xp.maximum(prediction.optimum, upper))

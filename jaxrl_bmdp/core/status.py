@@ -46,7 +46,7 @@ _MESSAGES = {
     Code.INVALID_PRIORITIES: "exploration.compute_priorities returned a negative or non-finite "
     "value; make it return finite, non-negative priorities, also for visit counts of 0",
     Code.NOT_MARKOV: "the history predicts what the current observation does not, so this is not "
-    "a Block MDP; use a POMDP learner such as pomdp.solve",
+    "a Block MDP, and a policy with memory may earn more; use a POMDP learner such as pomdp.solve",
     Code.UNBOUNDED_STATES: "new states keep appearing, as when a layout is redrawn for each "
     "episode; fix the layout, or pass num_states",
     Code.UNCERTAIN: "the policy may be good, and value_bounds holds what it earned, but the "
@@ -65,6 +65,9 @@ _OFFLINE_MESSAGES = {
     "the data to exclude a better one; evaluate measures the policy, and logs with more varied "
     "actions would narrow the estimates",
 }
+_OUTCOMES = {Code.OK: "ok"} | dict.fromkeys(
+    (Code.UNCERTAIN, Code.NOT_MARKOV, Code.CONTINUOUS_STATES), "not certified"
+)
 _BAD_INPUT = (Code.NOT_FINITE, Code.OUT_OF_RANGE, Code.INVALID_PRIORITIES, Code.INVALID_ACTION)
 
 
@@ -100,7 +103,7 @@ class Status(struct.PyTreeNode):
             return f"{np.sum(codes == Code.OK)} of {codes.size} ok"
         code = Code(int(codes))
         text = (_MESSAGES | _OFFLINE_MESSAGES if self.is_offline else _MESSAGES).get(code)
-        outcome = {Code.OK: "ok", Code.UNCERTAIN: "not certified"}.get(code, "failed")
+        outcome = _OUTCOMES.get(code, "failed")
         location = f" at layer {int(self.layer)}" if self.layer >= 0 else ""
         return f"{outcome}{location}: {text}" if text else outcome
 

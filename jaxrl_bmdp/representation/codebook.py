@@ -4,15 +4,15 @@ Features are the code's mean, plus the layer's offset, plus noise whose covarian
 That covariance holds whatever varies within codes, so the classifier ignores distractors.
 """
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
+from jaxrl_bmdp._utils.trees import make_full
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.representation.features import FeatureData, map_chunks, multiply
 
@@ -21,8 +21,7 @@ INACTIVE = -1e30
 
 
 @stored("representation.codebook_config")
-@dataclasses.dataclass(frozen=True)
-class CodebookConfig:
+class CodebookConfig(struct.PyTreeNode):
     """The thresholds for fitting a codebook. Distances are in standard deviations within codes.
 
     Attributes:
@@ -51,8 +50,8 @@ class CodebookConfig:
     split_evidence: float = 9.0
     min_effect: float = 0.5
     min_rows: int = 3
-    max_groups: int = 1024
-    max_splits: int = 16
+    max_groups: int = struct.field(pytree_node=False, default=1024)
+    max_splits: int = struct.field(pytree_node=False, default=16)
     min_distance: float = 2.0
     min_predictability: float = 0.55
     outcome_evidence: tuple[float, float] = (3.0, 0.5)
@@ -97,8 +96,8 @@ class Codebook(struct.PyTreeNode):
         """The codebook that gives code 0 to everything."""
         d, t, k = num_features, horizon + 1, capacity
         shapes = ((d,), (k, d), (d, k), (k,), (d, t), (t, k), (k,), (k, num_actions, k), (k,))
-        codebook = cls(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
-        return codebook.replace(bias=codebook.bias.at[1:].set(INACTIVE))
+        codebook = cls(*(make_full(shape, 0, jnp.float32) for shape in shapes))
+        return codebook.replace(bias=make_full((k,), INACTIVE * (np.arange(k) > 0), jnp.float32))
 
     @property
     def is_active(self) -> Array:
@@ -132,7 +131,7 @@ class Codebook(struct.PyTreeNode):
 
         shape = self.log_transitions.shape
         steps = data.count_rows(shape, labels[:, :-1], data.actions, labels[:, 1:])
-        starts = data.count_rows(shape[:1], labels[:, :1])
+        starts = jnp.zeros(shape[0], jnp.float32).at[labels[:, 0]].add(data.is_observed[:, 0])
         return self.replace(log_start=normalize(starts), log_transitions=normalize(steps))
 
     def label_episodes(
@@ -148,19 +147,20 @@ class Codebook(struct.PyTreeNode):
         by_successor = self.log_transitions.T
 
         def advance(codes: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
-            layer, logits, actions_before, actions, next_codes = step
+            layer, logits, actions_before, actions, next_codes, has_next = step
             context = self.get_log_prior(layer, codes, actions_before)
-            context += (layer < data.layers[-1]) * by_successor[next_codes, actions]
+            context += has_next[:, None] * by_successor[next_codes, actions]
             codes = (logits + self.layer_bias[layer] + weight * context).argmax(1).astype(jnp.int32)
             return codes, codes
 
         def label_chunk(chunk: tuple[Array, ...]) -> Array:
-            logits, actions, labels = (each.swapaxes(0, 1) for each in chunk)
+            logits, actions, labels, is_observed = (each.swapaxes(0, 1) for each in chunk)
             actions = jnp.pad(actions, ((1, 1), (0, 0)))
             steps = (data.layers, logits, actions[:-1], actions[1:], jnp.roll(labels, -1, axis=0))
-            return jax.lax.scan(advance, labels[0], steps)[1].T
+            has_next = jnp.pad(is_observed[1:], ((0, 1), (0, 0)))
+            return jax.lax.scan(advance, labels[0], (*steps, has_next))[1].T
 
-        return map_chunks(label_chunk, (logits, data.actions, labels), data.count)
+        return map_chunks(label_chunk, (logits, data.actions, labels, data.is_observed), data.count)
 
 
 class Moments(struct.PyTreeNode):
@@ -189,7 +189,7 @@ class Moments(struct.PyTreeNode):
         table = data.count_rows((length, capacity), data.layers, labels)
         sizes, sums = table.sum(0), data.sum_features(labels, capacity)
         shares = table / jnp.maximum(sizes, 1)
-        system = (1 + config.ridge) * data.count * jnp.eye(length, dtype=jnp.float32)
+        system = jnp.diag(table.sum(1) + config.ridge * data.count)
         offsets = jnp.linalg.solve(
             system - multiply(shares, table.T), data.layer_sums - multiply(shares, sums)
         )

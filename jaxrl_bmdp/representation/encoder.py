@@ -1,5 +1,7 @@
 """One encoder for all layers: exact matching, or a codebook over inputs and network features."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,9 +10,10 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_bmdp._utils.trees import PyTree, make_stacked_zeros
+from jaxrl_bmdp._utils.control_flow import get_namespace, is_traced, to_host
+from jaxrl_bmdp._utils.trees import PyTree, make_full, make_stacked_zeros
 from jaxrl_bmdp.io.tags import stored
-from jaxrl_bmdp.representation.codebook import Codebook
+from jaxrl_bmdp.representation.codebook import INACTIVE, Codebook
 from jaxrl_bmdp.representation.indexing import ABSENT, KeyIndex, hash_array, hash_integers
 from jaxrl_bmdp.representation.networks import Scaler, apply_network, make_initializer
 
@@ -62,17 +65,24 @@ class Encoder(struct.PyTreeNode):
         horizon: int,
         num_actions: int,
         capacity: int,
+        clusters: int,
     ) -> Encoder:
-        """An encoder that has seen nothing, for observations like `spec`."""
-        clusters = min(capacity, MAX_CLUSTERS)
+        """An encoder that has seen nothing, for observations like `spec`.
+
+        Args:
+            capacity: The room for codes (K), of which the codebook has `clusters`.
+        """
+
+        def make_zeros(function: Callable[..., PyTree], argument: PyTree) -> PyTree:
+            shapes = jax.eval_shape(function, argument)
+            return jax.tree.map(lambda leaf: make_full(leaf.shape, 0, leaf.dtype), shapes)
+
         encoder = cls(
-            is_exact=jnp.bool(uses_inputs),
+            is_exact=make_full((), uses_inputs, bool),
             index=KeyIndex.create(capacity),
-            scaler=make_stacked_zeros(jax.eval_shape(lambda obs: Scaler.fit(obs[None]), spec)),
-            variables=make_stacked_zeros(
-                jax.eval_shape(make_initializer(module, spec), jax.random.key(0))
-            ),
-            is_trained=jnp.bool(False),
+            scaler=make_zeros(lambda obs: Scaler.fit(obs[None]), spec),
+            variables=make_zeros(make_initializer(module, spec), jax.random.key(0)),
+            is_trained=make_full((), False, bool),
             codebook=Codebook.create(1, horizon, num_actions, clusters),
             module=module,
             uses_inputs=uses_inputs,
@@ -87,9 +97,21 @@ class Encoder(struct.PyTreeNode):
     @property
     def code_count(self) -> Array:
         """The number of codes in use."""
-        return jnp.where(
-            self.is_exact, self.index.size, self.codebook.is_active.sum(-1, dtype="i4")
+        is_exact, size, bias = values = to_host(
+            (self.is_exact, self.index.size, self.codebook.bias)
         )
+        return get_namespace(values).where(is_exact, size, (bias > INACTIVE).sum(-1, dtype="i4"))
+
+    @property
+    def num_actions(self) -> int:
+        return self.codebook.log_transitions.shape[-2]
+
+    def specialize(self) -> Encoder:
+        """This encoder without the parts that `assign_code` skips, which then are not compiled."""
+        if is_traced(self.is_exact):
+            return self
+        unused = ("scaler", "variables", "codebook") if self.is_exact else ("index",)
+        return self.replace(**dict.fromkeys(unused))
 
     def compute_learned_features(self, obs: Array) -> Array:
         """The network's features for one observation."""
@@ -123,7 +145,12 @@ class Encoder(struct.PyTreeNode):
                 logits += self.codebook.get_log_prior(layer, *previous)
             return logits.argmax().astype(jnp.int32)
 
-        return jax.lax.cond(self.is_exact, lambda: self.index.find(hash_array(obs)), classify)
+        def match() -> Array:
+            return self.index.find(hash_array(obs))
+
+        if self.index is None or self.codebook is None:
+            return classify() if self.index is None else match()
+        return jax.lax.cond(self.is_exact, match, classify)
 
     def compute_probabilities(self, obs: Array) -> Array:
         """`[K]` the probability of each code. They are all 0 for an `ABSENT` code."""

@@ -54,12 +54,14 @@ def map_chunks(function: Callable[[PyTree], Array], data: PyTree, count: Array) 
 
 
 class FeatureData(struct.PyTreeNode):
-    """N episodes of T observations, of which the first `count` are filled.
+    """N episodes of T observations, of which the first `count` are filled. Padding is 0.
 
     Attributes:
         features: `[N, T, d]`, less their mean, which is `origin`.
         actions: `[N, T - 1]`.
         rewards: `[N, T - 1]`.
+        is_terminal: `[N, T - 1]` whether a step terminated its episode.
+        is_observed: `[N, T]` whether an observation is part of an episode, and not padding.
         scatter: `[d, d]` the sum of the outer products of the features.
         layer_sums: `[T, d]` the sum of the features of each layer.
         learned_size: How many of the last features come from a network.
@@ -68,6 +70,8 @@ class FeatureData(struct.PyTreeNode):
     features: Array
     actions: Array
     rewards: Array
+    is_terminal: Array
+    is_observed: Array
     count: Array
     origin: Array
     scatter: Array
@@ -76,21 +80,29 @@ class FeatureData(struct.PyTreeNode):
 
     @classmethod
     def create(
-        cls, features: Array, actions: Array, rewards: Array, count: Array, learned_size: int
+        cls,
+        features: Array,
+        actions: Array,
+        rewards: Array,
+        is_terminal: Array,
+        is_observed: Array,
+        learned_size: int,
     ) -> FeatureData:
         """Centres the features, and computes their sums."""
         _, length, size = features.shape
+        layer_sizes = is_observed.sum(0, dtype=jnp.int32)
+        count = layer_sizes[0]
 
         def subtract(chunk: Array, index: Array, origin: Array) -> Array:
-            is_filled = index * CHUNK_SIZE + jnp.arange(CHUNK_SIZE) < count
-            return jnp.where(is_filled[:, None, None], chunk - origin, 0)
+            return jnp.where(_slice_chunk(is_observed, index)[..., None], chunk - origin, 0)
 
         # Offsets from one row are exactly 0 for constant data, where a sum would leave rounding.
         def add_offsets(total: Array, index: Array, chunk: Array) -> Array:
             return total + subtract(chunk, index, features[0, 0]).sum(0)
 
         sums = _fold_chunks(add_offsets, jnp.zeros((length, size), "f4"), features, count)
-        origin = features[0, 0] + sums.mean(0) / count
+        shift = sums.sum(0) / layer_sizes.sum()
+        origin = features[0, 0] + shift
 
         def center_chunk(carry: tuple[Array, Array], index: Array, _: None) -> tuple[Array, Array]:
             """Works in place, since the features are the largest array of a fit."""
@@ -100,13 +112,23 @@ class FeatureData(struct.PyTreeNode):
 
         first = (features, jnp.zeros((size, size), jnp.float32))
         centered, scatter = _fold_chunks(center_chunk, first, None, count)
-        layer_sums = sums - sums.mean(0)
-        return cls(centered, actions, rewards, count, origin, scatter, layer_sums, learned_size)
+        layer_sums = sums - layer_sizes[:, None] * shift
+        return cls(
+            centered,
+            actions,
+            rewards,
+            is_terminal,
+            is_observed,
+            count,
+            origin,
+            scatter,
+            layer_sums,
+            learned_size,
+        )
 
-    @property
-    def is_filled(self) -> Array:
-        """`[N, 1]`."""
-        return self.episodes < self.count
+    def get_mask(self, rows: Array) -> Array:
+        """Which of `[N, T]` observations, or of `[N, T - 1]` steps, are not padding."""
+        return self.is_observed[:, -rows.shape[-1] :]
 
     @property
     def episodes(self) -> Array:
@@ -129,7 +151,8 @@ class FeatureData(struct.PyTreeNode):
 
     def count_rows(self, shape: tuple[int, ...], *indices: Array) -> Array:
         """A table of `shape` with the number of filled rows at each of the `[N, ...]` indices."""
-        return jnp.zeros(shape, jnp.float32).at[indices].add(self.is_filled, mode="drop")
+        mask = self.get_mask(indices[-1])
+        return jnp.zeros(shape, jnp.float32).at[indices].add(mask, mode="drop")
 
     def sum_by_key(
         self, keys: Array, values: ArrayLike = 1.0, queries: Array | None = None
@@ -140,13 +163,13 @@ class FeatureData(struct.PyTreeNode):
             The sum for each of the hashes `queries`, which by default are the `keys`.
         """
         size = max(_BUCKETS_PER_KEY * keys.size, _MIN_BUCKETS)
-        values = jnp.broadcast_to(jnp.float32(values * self.is_filled), keys.shape)
+        values = jnp.broadcast_to(jnp.float32(values * self.get_mask(keys)), keys.shape)
         buckets = get_buckets(keys, size)
         table = scatter_add(jnp.zeros(size, jnp.float32), buckets, values)
         return table[buckets if queries is None else get_buckets(queries, size)]
 
-    def find_high_rewards(self, keys: Array) -> Array:
-        """`[N, T - 1]` whether a reward is above the mean of the steps with the same hash."""
+    def classify_outcomes(self, keys: Array) -> Array:
+        """`[N, T - 1]` 1 for a reward above the mean of those with its hash, plus 2 if terminal."""
         offsets = self.rewards - self.rewards[0, 0]
         means = self.sum_by_key(keys, offsets) / jnp.maximum(self.sum_by_key(keys), 1)
-        return offsets > means + _ROUNDING * jnp.abs(means)
+        return (offsets > means + _ROUNDING * jnp.abs(means)) + 2 * self.is_terminal

@@ -7,6 +7,7 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl_bmdp._utils.trees import make_full
 from jaxrl_bmdp.io.tags import stored
 
 ABSENT = -1
@@ -49,7 +50,7 @@ def hash_array(array: Array) -> Array:
 
 @stored("representation.key_index")
 class KeyIndex(struct.PyTreeNode):
-    """Assigns ids from 0 to keys of two int32 words. Ids do not depend on the capacity.
+    """Assigns ids from 0 to keys of two int32 words, in the order of their first insertion.
 
     Attributes:
         keys: `[capacity, 2]` the key of each id, and `ABSENT` past `size`.
@@ -58,7 +59,7 @@ class KeyIndex(struct.PyTreeNode):
 
     >>> index, _, fits = KeyIndex.create(4).insert(jnp.array([[7, 1], [2, 9], [7, 1]]), True)
     >>> index.find(jnp.array([[7, 1], [2, 9], [2, 8]])).tolist(), bool(fits)
-    ([1, 0, -1], True)
+    ([0, 1, -1], True)
     """
 
     keys: Array
@@ -68,16 +69,16 @@ class KeyIndex(struct.PyTreeNode):
     @classmethod
     def create(cls, capacity: int) -> KeyIndex:
         """An empty index."""
-        keys = jnp.full((capacity, 2), ABSENT, jnp.int32)
-        return cls(keys, keys[:, 0], jnp.zeros((), jnp.int32))
+        keys, order = (
+            make_full(shape, ABSENT, jnp.int32) for shape in ((capacity, 2), (capacity,))
+        )
+        return cls(keys, order, make_full((), 0, jnp.int32))
 
     @property
     def capacity(self) -> int:
         return self.order.shape[-1]
 
-    def _search(self, keys: Array) -> tuple[Array, Array]:
-        """For each key, the number of smaller keys in the index, and its id."""
-
+    def _search(self, keys: Array) -> Array:
         def bisect(level: Array, position: Array) -> Array:
             candidate = position + (1 << (depth - 1 - level)).astype(jnp.int32)
             stored = self.keys[self.order[candidate - 1]]
@@ -89,11 +90,11 @@ class KeyIndex(struct.PyTreeNode):
         position = jax.lax.fori_loop(0, depth, bisect, jnp.zeros_like(keys[..., 0], jnp.int32))
         ids = self.order[position]
         found = (position < self.size) & (self.keys[ids] == keys).all(-1)
-        return position, jnp.where(found, ids, ABSENT)
+        return jnp.where(found, ids, ABSENT)
 
     def find(self, keys: Array) -> Array:
         """The id of each of `[..., 2]` keys, or `ABSENT`."""
-        return jax.tree.map(jnp.asarray, self)._search(keys)[1]
+        return jax.tree.map(jnp.asarray, self)._search(keys)
 
     def insert(self, keys: Array, mask: ArrayLike) -> tuple[KeyIndex, Array, Array]:
         """Adds the `[..., 2]` keys where `mask` is set, unless they exceed the capacity.
@@ -102,38 +103,44 @@ class KeyIndex(struct.PyTreeNode):
             The index, which is unchanged if the keys do not fit, the ids of the keys where `mask`
             is set, and whether they fit.
         """
-        positions, ids = self._search(keys)
-        is_missing = (ids == ABSENT) & mask
+        ids, rows = self._search(keys), keys.reshape(-1, 2).astype(jnp.int32)
+        mask = jnp.broadcast_to(mask, ids.shape).ravel()
+        flat_indices = jnp.arange(mask.size, dtype=jnp.int32)
 
-        def add_missing() -> tuple[KeyIndex, Array, Array]:
-            index, new_ids, fits = self._merge(
-                keys.reshape(-1, 2), positions.ravel(), is_missing.ravel()
-            )
-            return index, jnp.where(is_missing & fits, new_ids.reshape(ids.shape), ids), fits
+        def find_missing(ids: Array) -> Array:
+            return jnp.where(mask & (ids == ABSENT), flat_indices, mask.size).min()
 
-        return jax.lax.cond(is_missing.any(), add_missing, lambda: (self, ids, jnp.bool(True)))
+        def add_key(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            stored, size, ids, row = carry
+            ids = jnp.where((rows[:, 0] == rows[row, 0]) & (rows[:, 1] == rows[row, 1]), size, ids)
+            stored = jax.lax.dynamic_update_index_in_dim(stored, rows[row], size, 0)
+            return stored, size + 1, ids, find_missing(ids)
 
-    def _merge(self, keys: Array, positions: Array, mask: Array) -> tuple[KeyIndex, Array, Array]:
-        """Like `insert`, for `[n, 2]` missing keys and their `positions` from `_search`."""
-        rows = jnp.arange(len(keys), dtype=jnp.int32)
-        skipped, *words, rows = jax.lax.sort((~mask, *keys.T.astype("i4"), rows), num_keys=3)
-        keys, positions = jnp.stack(words, axis=1), positions[rows]
-        is_new = ~skipped & ((keys != jnp.roll(keys, 1, axis=0)).any(1) | (rows == rows[0]))
-        ranks = jnp.cumsum(is_new, dtype=jnp.int32) - 1
-        ids, end = self.size + ranks, self.capacity
-        fits = ids[-1] + 1 < end
-        is_new &= fits
+        # New keys are rare, and this loop compiles to a fifth of the kernels of a parallel merge.
+        first: tuple[Array, ...] = (self.keys, self.size, ids.ravel(), find_missing(ids.ravel()))
+        stored, size, new_ids, _ = jax.lax.while_loop(
+            lambda carry: (carry[3] < mask.size) & (carry[1] < self.capacity), add_key, first
+        )
+        fits = size < self.capacity
 
-        # Merges two sorted sequences. Writes at index `capacity` are dropped.
-        shifts = jnp.cumsum(jnp.zeros_like(self.order).at[positions].add(is_new), dtype=jnp.int32)
-        order = self.order.at[jnp.arange(end) + shifts].set(self.order, mode="drop")
-        order = order.at[jnp.where(is_new, positions + ranks, end)].set(ids, mode="drop")
-        stored = self.keys.at[jnp.where(is_new, ids, end)].set(keys, mode="drop")
-        return KeyIndex(stored, order, self.size + shifts[-1]), ids.at[rows].set(ids), fits
+        def sort_keys() -> tuple[KeyIndex, Array]:
+            return self._create_sorted(stored, jnp.arange(self.capacity) < size)[0], new_ids
+
+        index, new_ids = jax.lax.cond(
+            fits & (size > self.size), sort_keys, lambda: (self, first[2])
+        )
+        return index, new_ids.reshape(ids.shape), fits
+
+    def _create_sorted(self, keys: Array, mask: Array) -> tuple[KeyIndex, Array]:
+        """The index of `keys` that has the ids where `mask` is set, and the keys in its order."""
+        ids = jnp.where(mask, jnp.arange(self.capacity, dtype=jnp.int32), ABSENT)
+        _, *words, order = jax.lax.sort((~mask, *keys.T, ids), num_keys=3)
+        return KeyIndex(keys, order, mask.sum(dtype=jnp.int32)), jnp.stack(words, axis=1)
 
     def select(self, mask: Array) -> tuple[KeyIndex, Array]:
         """The index of the ids where `[capacity]` `mask` is set, and the old id of each new one."""
-        ids = jnp.arange(self.capacity, dtype=jnp.int32)
-        skipped, *words, sources = jax.lax.sort((~mask, *self.keys.T, ids), num_keys=3)
-        order, sources, *words = (jnp.where(skipped, ABSENT, x) for x in (ids, sources, *words))
-        return KeyIndex(jnp.stack(words, axis=1), order, mask.sum(dtype=jnp.int32)), sources
+        index, keys = self._create_sorted(self.keys, mask)
+        ids = jnp.where(index.order == ABSENT, ABSENT, jnp.arange(self.capacity, dtype=jnp.int32))
+        return KeyIndex(
+            jnp.where(ids[:, None] == ABSENT, ABSENT, keys), ids, index.size
+        ), index.order

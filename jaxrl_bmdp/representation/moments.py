@@ -56,7 +56,7 @@ def compute_whitening_matrix(points: Array, max_rank: int = 64) -> Array:
     return jax.lax.fori_loop(0, 2, iterate_subspace, initial)
 
 
-def _compute_chi_squared_evidence(statistic: Array, degrees_of_freedom: Array) -> Array:
+def compute_chi_squared_evidence(statistic: Array, degrees_of_freedom: Array) -> Array:
     """Minus the log of Chernoff's bound on the upper tail of a chi-squared variable."""
     ratio = jnp.maximum(statistic / degrees_of_freedom, 1)
     return degrees_of_freedom * (ratio - 1 - jnp.log(ratio)) / 2
@@ -87,8 +87,8 @@ def compute_dependence_evidence(
     group_count = (counts > 0).sum(dtype=jnp.float32)
     degrees_of_freedom = jnp.maximum(group_count - context_count, 1) * rank
     return jnp.maximum(
-        _compute_chi_squared_evidence(statistics.sum(), degrees_of_freedom),
-        _compute_chi_squared_evidence(statistics.max(), rank) - jnp.log(group_count),
+        compute_chi_squared_evidence(statistics.sum(), degrees_of_freedom),
+        compute_chi_squared_evidence(statistics.max(), rank) - jnp.log(group_count),
     )
 
 

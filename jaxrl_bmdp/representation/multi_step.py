@@ -87,16 +87,19 @@ def train_network(
     The odd episodes stay unseen, so that memorized labels cannot pass the codebook's tests.
     Offsets are log-uniform from 1 to `max_offset`.
     """
-    horizon, num_actions = data.actions.shape[1], encoder.codebook.log_transitions.shape[1]
+    num_actions = encoder.num_actions
     sample_key, network_key, objective_key, batch_key = derive_keys(key, 0, (4,))
     draws = jax.random.uniform(
         make_philox_key(sample_key), (3, training.steps * training.batch_size), jnp.float32
     )
-    episodes, layers = 2 * jnp.int32(draws[0] * ((count + 1) // 2)), jnp.int32(draws[1] * horizon)
-    limits = jnp.minimum(horizon - layers, max_offset)
+    is_played = data.is_played
+    lengths, weights = is_played.sum(1, dtype=jnp.int32), jnp.float32(is_played.ravel())
+    episodes = 2 * jnp.int32(draws[0] * ((count + 1) // 2))
+    layers = jnp.int32(draws[1] * lengths[episodes])
+    limits = jnp.minimum(lengths[episodes] - layers, max_offset)
     offsets = jnp.minimum(jnp.int32((limits + 1) ** draws[2]), limits)
-    rewards = Scaler.fit(data.rewards[episodes, layers])
-    frequencies = jnp.bincount(data.actions[episodes, layers], length=num_actions) / len(layers)
+    rewards = Scaler.fit(data.rewards.ravel(), weights)
+    frequencies = jnp.bincount(data.actions.ravel(), weights, length=num_actions) / weights.sum()
 
     def compute_loss(params: PyTree, rows: tuple[Array, ...]) -> Array:
         episodes, layers, offsets = rows

@@ -27,7 +27,7 @@ _TEMPERATURE = 4.0  # The tails of real noise are heavier than a Gaussian's.
 
 
 def _sum_by_code(data: FeatureData, labels: Array, values: Array, capacity: int) -> Array:
-    return scatter_add(jnp.zeros(capacity, jnp.float32), labels, values * data.is_filled)
+    return scatter_add(jnp.zeros(capacity, jnp.float32), labels, values * data.get_mask(labels))
 
 
 def _find_rivals(arrivals: Array, ranks: Array) -> tuple[Array, Array]:
@@ -80,7 +80,7 @@ def _compare_outcomes(
     """
     codes, following = labels[:, :-1], labels[:, 1:]
     contexts = hash_integers(data.layers[1:] * by_layer, data.actions)
-    prefixes = hash_integers(contexts, data.find_high_rewards(contexts))
+    prefixes = hash_integers(contexts, data.classify_outcomes(contexts))
     # A distractor that persists keeps a step in its code, where the substitute would keep its own.
     translated = jnp.where(following == codes, substitutes, following)
     sources = jnp.stack([codes, substitutes, substitutes])

@@ -23,6 +23,7 @@ class _FitState(struct.PyTreeNode):
         idle_rounds: The number of rounds since that rose.
         has_deleted: Whether the latest pass deleted a code. The means of the codes that took over
             its observations are then out of date.
+        is_full: Whether the latest pass that proposed codes had no room for one of them.
     """
 
     codebook: Codebook
@@ -32,13 +33,14 @@ class _FitState(struct.PyTreeNode):
     most_codes: Array
     idle_rounds: Array
     has_deleted: Array
+    is_full: Array
 
 
 def _build_classifier(
     data: FeatureData,
     codebook: Codebook,
     moments: Moments,
-    codes: tuple[Array, ...],
+    codes: list[Array],
     config: CodebookConfig,
 ) -> tuple[Codebook, Array]:
     """The codebook for `codes`, and its `[N, T, K]` logits without `layer_bias`.
@@ -57,8 +59,8 @@ def _build_classifier(
     lengths = (offsets**2).sum(1)
     layer_bias = -multiply(offsets, white.T) - lengths[:, None] / 2
     gains = map_chunks(lambda x: (x + layer_bias).max(-1) - x.max(-1), logits, data.count)
-    gains = gains.sum(0, where=data.is_filled) + (data.layer_sums * layer_weights.T).sum(1)
-    has_offset = gains > config.offset_penalty * data.count * lengths / 2
+    gains = gains.sum(0, where=data.is_observed) + (data.layer_sums * layer_weights.T).sum(1)
+    has_offset = gains > config.offset_penalty * data.is_observed.sum(0) * lengths / 2
     layer_terms = (layer_weights * has_offset, layer_bias * has_offset[:, None])
     unchanged = (codebook.log_start, codebook.log_transitions, codebook.evidence)
     return Codebook(data.origin, means, weights, bias, *layer_terms, *unchanged), logits
@@ -77,9 +79,12 @@ def _run_pass(
         free = jnp.nonzero(~was_active[:-1], size=config.max_splits, fill_value=capacity)[0]
         slots = jnp.where(proposals.scores > 0, free, capacity)
         updates = zip(unchanged, (proposals.means, True, proposals.errors), strict=True)
-        return tuple(table.at[slots].set(update, mode="drop") for table, update in updates)
+        is_full = ((proposals.scores > 0) & (free == capacity)).any()
+        return is_full, *(table.at[slots].set(update, mode="drop") for table, update in updates)
 
-    codes = jax.lax.cond(state.phase == _ADD, add_codes, lambda: unchanged)
+    is_full, *codes = jax.lax.cond(
+        state.phase == _ADD, add_codes, lambda: (state.is_full, *unchanged)
+    )
     has_new_codes = (codes[1] != was_active).any()
     codebook = state.codebook.fit_transitions(data, labels, config.min_transition)
     codebook, logits = _build_classifier(data, codebook, moments, codes, config)
@@ -108,16 +113,20 @@ def _run_pass(
         most_codes=jnp.maximum(state.most_codes, code_count),
         idle_rounds=jnp.where(code_count > state.most_codes, 0, state.idle_rounds + ends_round),
         has_deleted=deleted.any(),
+        is_full=is_full,
     )
 
 
 def fit_codebook(
     salt: Array, data: FeatureData, codebook: Codebook, labels: Array, config: CodebookConfig
-) -> tuple[Codebook, Array]:
+) -> tuple[Codebook, Array, Array]:
     """Improves `codebook` and its `[N, T]` labels, until two rounds in a row gain no code.
 
     Args:
         salt: An integer that differs between calls, and varies the groups that are tested.
+
+    Returns:
+        The codebook, the labels, and whether it lacked room for a code.
     """
 
     def is_searching(state: _FitState) -> Array:
@@ -130,9 +139,13 @@ def fit_codebook(
     zero = jnp.zeros((), jnp.int32)
     codebook = codebook.replace(means=codebook.means + codebook.origin - data.origin)
     code_count = codebook.is_active.sum(dtype=jnp.int32)
-    state = _FitState(codebook, labels, zero, zero, code_count, zero, jnp.bool(False))
+    state = _FitState(
+        codebook, labels, zero, zero, code_count, zero, jnp.bool(False), jnp.bool(False)
+    )
     state = jax.lax.while_loop(lambda s: is_searching(s) | s.has_deleted, run_next_pass, state)
     # Real noise has heavier tails than a Gaussian, so a surprising code needs strong evidence.
-    return state.codebook.fit_transitions(
-        data, state.labels, 1.0, config.context_weight
-    ), state.labels
+    return (
+        state.codebook.fit_transitions(data, state.labels, 1.0, config.context_weight),
+        state.labels,
+        state.is_full,
+    )

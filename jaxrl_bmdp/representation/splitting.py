@@ -45,7 +45,7 @@ def _center_learned_features(data: FeatureData, labels: Array, capacity: int) ->
     learned = data.replace(features=data.features[..., -size:], origin=data.origin[-size:])
     counts = data.count_rows((len(data.layers) * capacity,), cells)
     means = learned.sum_features(cells, len(counts)) / jnp.maximum(counts, 1)[:, None]
-    return learned.replace(features=(learned.features - means[cells]) * data.is_filled[..., None])
+    return learned.replace(features=(learned.features - means[cells]) * data.is_observed[..., None])
 
 
 def _test_groups(
@@ -115,7 +115,7 @@ def propose_codes(
             groups of its own, which finds states whose dynamics differ by layer.
     """
     causes = hash_integers(salt, data.layers[1:] * (salt % 2), labels[:, :-1], data.actions)
-    outcomes = hash_integers(salt, labels[:, :-1], labels[:, 1:], data.find_high_rewards(causes))
+    outcomes = hash_integers(salt, labels[:, :-1], labels[:, 1:], data.classify_outcomes(causes))
     # A rare outcome is significant sooner when it is not divided among actions and layers.
     groupings = ((causes, (1, 0)), (hash_integers(causes, outcomes), (0, 1)), (outcomes, (0, 1)))
     keys = jnp.stack(

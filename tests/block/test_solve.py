@@ -8,7 +8,6 @@ import pytest
 from flax import struct
 
 import jaxrl_bmdp as jb
-from jaxrl_bmdp.block.solve.review import review_stage
 
 HORIZON, STATES, ACTIONS, BITS = 5, 3, 4, 8
 KEY, EVALUATION_KEY = jax.random.key(1), jax.random.key(2)
@@ -70,28 +69,24 @@ def states():
     return states
 
 
-@pytest.mark.parametrize(
-    ("test_episodes", "previous_upper", "expected"),
-    [(51, 1.0, jb.Code.OK), (50, 1.0, jb.Code.UNCERTAIN), (51, 0.1, jb.Code.UNCERTAIN)],
-)
-def test_ok_needs_fresh_episodes_of_a_policy_as_good(
-    states, test_episodes, previous_upper, expected
-):
-    state, assessment = states[-1], states[-1].tables.assessment
-    assessment = assessment.replace(
-        test_episodes=jnp.int32(test_episodes),
-        bounds=assessment.bounds.replace(upper=jnp.float32(previous_upper)),
-    )
-    state = state.replace(
-        tables=state.tables.replace(assessment=assessment),
-        limits=state.limits.replace(episodes=state.episodes),
-    )
-    assert review_stage(state, 1.0, False, jb.SolveConfig(), 16)[2].code == expected
+def test_the_last_stage_only_plays_the_returned_policy(states):
+    before, after = states[-2:]
+    assert after.returns.count == after.episodes - before.episodes >= 128
+    jax.tree.map(np.testing.assert_array_equal, before.tables, after.tables)
+
+
+def test_a_step_leaves_its_input_unchanged_and_usable(states):
+    again = jb.Solve(episodes=2000).step(states[2], make_env())
+    jax.tree.map(np.testing.assert_array_equal, again.tables, states[3].tables)
+
+
+def test_a_run_that_is_stopped_early_is_not_ok(states):
+    assert jb.Solve(episodes=2000).result(states[2], make_env()).status.code == jb.Code.UNCERTAIN
 
 
 def test_fits_back_off_from_the_latest_discovery(states):
     discovery = 0
-    for state in states:
+    for state in states[:-1]:
         schedule = state.schedule
         if schedule.code_gain > 0 or state.tables.encoder.code_count == 1:
             discovery = state.episodes
@@ -101,7 +96,7 @@ def test_fits_back_off_from_the_latest_discovery(states):
 
 
 def test_a_confirming_fit_that_gains_no_code_is_discarded(states):
-    before, after = states[-2:]
+    before, after = states[-3:-1]
     assert before.schedule.is_confirming and after.schedule.code_gain == 0
     jax.tree.map(np.testing.assert_array_equal, before.tables.encoder, after.tables.encoder)
 
@@ -176,7 +171,7 @@ def test_a_users_objective_trains_a_users_decoder():
             return -jnp.log(likelihoods[jnp.arange(len(likelihoods)), batch.labels]).mean()
 
     def measure_state_information(objective):
-        options = {"episodes": 600, "decoder": nn.Dense(2), "objective": objective}
+        options = {"episodes": 800, "decoder": nn.Dense(2), "objective": objective}
         encoder = jb.solve(KEY, make_env(bits=2.0), **options).policy.encoder
         weights = np.abs(np.diff(encoder.variables["params"]["kernel"])).ravel()
         return weights[:STATES].max() / weights[STATES:].max()
@@ -220,8 +215,20 @@ def test_planning_for_a_new_reward(solution, form):
 
 def test_a_warm_start_keeps_what_was_learned_and_counts_only_new_episodes(solution):
     continued = assert_solved(make_env(), 128, warm_start=solution)
-    assert continued.counts.starts.sum() == solution.episodes + continued.episodes
+    assert 0 < continued.counts.starts.sum() - solution.counts.starts.sum() < continued.episodes
     assert not jb.solve(KEY, make_env(), episodes=128).status.ok
+
+
+def test_a_warm_start_from_another_environment_is_relearned(solution):
+    transitions, rewards = (
+        np.roll(each, 1, 2) for each in (LOCK.model.transitions, LOCK.model.rewards)
+    )
+    env = make_env(LOCK.model.replace(transitions=transitions, rewards=rewards))
+    env = jax.device_put(env.replace(reward_chance=np.roll(LOCK.reward_chance, 1, 2)))
+    assert_solved(env, 4000, warm_start=solution)
+    short = jb.solve(KEY, env, episodes=128, warm_start=solution)
+    value = jb.evaluate(EVALUATION_KEY, env, short.policy).mean_return
+    assert not short.status.ok and short.value_bounds.lower <= value <= short.value_bounds.upper
 
 
 def test_logged_episodes_with_distractors_suffice():

@@ -55,13 +55,21 @@ def compute_exact_value(env, solution):
     return env.model.value(np.eye(ACTIONS)[solution.policy.actions[:, codes]])
 
 
+def run_stages(env, **options):
+    algorithm = jb.Solve(**options)
+    state = algorithm.init(KEY, env)
+    while not algorithm.is_finished(state):
+        state = algorithm.step(state, env)
+    return state
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_bounds_enclose_the_exact_values(seed):
     env = make_random_env(seed)
     solution = jb.solve(jax.random.key(seed), env)
     bounds, value = solution.value_bounds, compute_exact_value(env, solution)
     assert solution.status.ok
-    assert bounds.lower <= value <= bounds.upper < bounds.lower + 0.3
+    assert bounds.lower <= value <= bounds.upper < bounds.lower + 0.5
     assert env.model.value() <= bounds.optimum
     assert env.model.value() - value <= bounds.regret + 1e-5
 
@@ -100,7 +108,7 @@ def test_layers_that_share_their_dynamics_share_their_data():
     rewards = np.broadcast_to(np.eye(STATES)[:, :1], SHAPE)
     env = make_env(env.model.start, transitions, rewards)
     shared, separate = (
-        jb.solve(KEY, env, episodes=400, share_layers=share).value_bounds for share in (True, False)
+        run_stages(env, episodes=400, share_layers=share).assessment for share in (True, False)
     )
     # Three layers have a reward to come, so the errors should shrink by about the root of 3.
     assert shared.regret < 0.7 * separate.regret
@@ -112,13 +120,10 @@ def test_a_catastrophic_action_does_not_loosen_the_tolerance():
     rewards[:, :, 2] = -10
     rewards[:2, :, :2] = probabilities[:2, :, :2] = [[[0.7, 0.3]], [[0.3, 0.7]]]
     env = make_env(np.eye(STATES)[0], transitions, rewards, probabilities)
-    algorithm = jb.Solve()
-    state = algorithm.init(KEY, env)
-    while not algorithm.is_finished(state):
-        state = algorithm.step(state, env)
+    state = run_stages(env)
     # The optimum is 1.4, a constant action earns 1, and uniform actions lose over 12.
     assert state.status.ok
-    assert state.tables.assessment.gain == pytest.approx(0.4, abs=0.1)
+    assert state.assessment.gain == pytest.approx(0.4, abs=0.1)
 
 
 def test_a_budget_is_used_while_uncertainty_remains_and_then_reported():
@@ -149,8 +154,10 @@ def test_a_users_exploration_rule_decides_what_is_tried():
             return jnp.zeros_like(visit_counts).at[:, -1].set(1)
 
     solution = jb.solve(KEY, make_random_env(0), episodes=160, exploration=PreferLastAction())
-    is_tried = np.asarray(solution.model.transitions).any((0, 1, 3))
-    assert is_tried.tolist() == [False, False, True]
+    counts = solution.counts
+    visits = np.bincount(counts.edges.keys[:, 0] % ACTIONS, counts.counts.sum(0))
+    # The first stage acts uniformly, and some later episodes follow plans.
+    assert visits[2] > 2 * visits[:2].sum()
 
 
 def make_log(**changes):

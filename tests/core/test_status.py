@@ -4,6 +4,8 @@ import pytest
 
 from jaxrl_bmdp import Code, Status
 
+POLICY_MAY_BE_GOOD = (Code.UNCERTAIN, Code.NOT_MARKOV, Code.CONTINUOUS_STATES)
+
 
 def test_the_first_failure_is_kept():
     status = Status.healthy().flag(False, Code.DIVERGED, 1)
@@ -16,7 +18,7 @@ def test_the_first_failure_is_kept():
 def test_every_failure_names_its_layer_and_a_fix(code):
     status = Status.healthy().flag(True, code, 7)
     assert status.message.startswith(("failed at layer 7: ", "not certified at layer 7: "))
-    assert ("failed" in status.message) == (code != Code.UNCERTAIN)
+    assert ("failed" in status.message) == (code not in POLICY_MAY_BE_GOOD)
     assert "; " in status.message
     if code in (Code.NOT_FINITE, Code.OUT_OF_RANGE, Code.INVALID_PRIORITIES, Code.INVALID_ACTION):
         with pytest.raises(ValueError, match="layer 7"):

@@ -16,10 +16,16 @@ EPISODES, CAPACITY, ACTIONS = 512, 8, 2
 START, COMMON, RARE, WIN, LOSS, OTHER = range(6)
 
 
+def make_data(features, actions, rewards=0.0, count=None):
+    is_observed = np.indices(features.shape[:2])[0] < (count or len(features))
+    rewards, is_terminal = rewards + jnp.zeros(actions.shape), np.zeros(actions.shape, bool)
+    return FeatureData.create(features, actions, rewards, is_terminal, is_observed, 1)
+
+
 @jax.jit
 def find_deleted(features, actions, labels, earlier_evidence):
-    config, count = CodebookConfig(), jnp.int32(EPISODES)
-    data = FeatureData.create(features, actions, jnp.zeros(actions.shape), count, 1)
+    config = CodebookConfig()
+    data = make_data(features, actions)
     codebook = Codebook.create(CAPACITY, 2, ACTIONS, CAPACITY)
     moments = Moments.estimate(data, labels, codebook.means, config)
     logits = INACTIVE * (jnp.arange(CAPACITY) != labels[..., None])
@@ -61,7 +67,7 @@ def test_earlier_evidence_keeps_a_code_that_the_buffer_cannot_compare():
 def test_centred_features_and_their_sums_leave_out_the_unfilled_episodes():
     features = np.float32(np.random.default_rng(0).normal(5, 1, (192, 3, 4)))
     actions = np.zeros((192, 2), np.int32)
-    data = FeatureData.create(jnp.asarray(features), actions, 0.0 * actions, jnp.int32(70), 1)
+    data = make_data(jnp.asarray(features), actions, count=70)
     centred = features[:70] - features[:70].mean((0, 1))
     np.testing.assert_allclose(data.features[:70], centred, atol=1e-4)
     np.testing.assert_allclose(data.layer_sums, centred.sum(0), atol=1e-3)
@@ -80,12 +86,12 @@ def test_a_code_that_absorbs_a_deleted_one_has_the_mean_of_both():
 
     @jax.jit
     def fit_one_round(features, labels):
-        data = FeatureData.create(features, actions, jnp.zeros(actions.shape), EPISODES, 1)
+        data = make_data(features, actions)
         codebook = Codebook.create(CAPACITY, 2, ACTIONS, CAPACITY)
         codebook = codebook.replace(bias=codebook.bias.at[: OTHER + 1].set(0))
         return fit_codebook(0, data, codebook, labels, CodebookConfig(max_rounds=1))
 
-    codebook, new_labels = fit_one_round(features, labels)
+    codebook, new_labels, _ = fit_one_round(features, labels)
     np.testing.assert_array_equal(new_labels[:, 1], np.where(middle == RARE, COMMON, middle))
     expected = features[middle != OTHER, 1].mean(0) - features[middle == OTHER, 1].mean(0)
     np.testing.assert_allclose(codebook.means[COMMON] - codebook.means[OTHER], expected, atol=1e-3)
@@ -105,7 +111,7 @@ def test_states_with_many_successors_are_kept_after_few_visits_of_their_incorrec
     @jax.jit
     def find_deleted_states(features, actions, rewards, labels):
         config, codebook = CodebookConfig(), Codebook.create(32, 1, 10, 32)
-        data = FeatureData.create(features, actions[:, None], rewards[:, None], rows.size, 1)
+        data = make_data(features, actions[:, None], rewards[:, None])
         moments = Moments.estimate(data, labels, codebook.means, config)
         logits = INACTIVE * (jnp.arange(32) != labels[..., None])
         return find_redundant_codes(data, codebook, labels, logits, moments, config)[0]
@@ -123,6 +129,6 @@ def test_the_evidence_of_imbalance_has_mean_1_if_there_is_none(visits, total):
 
 def test_an_unseen_outcome_gets_less_likely_with_each_visit():
     labels, actions = np.zeros((64, 2), int), np.int32(np.arange(64) < 3)[:, None]
-    data = FeatureData.create(jnp.zeros((64, 2, 1)), actions, 0.0 * actions, jnp.int32(64), 1)
+    data = make_data(jnp.zeros((64, 2, 1)), actions)
     fitted = Codebook.create(1, 1, ACTIONS, 2).fit_transitions(data, labels, 1.0, 3.0)
     np.testing.assert_allclose(np.exp(fitted.log_transitions[0, :, 1]), [62.0**-3, 4.0**-3], 1e-4)

@@ -35,7 +35,9 @@ def test_pairs_span_every_offset_within_the_even_episodes():
 
     @jax.jit
     def train(key):
-        encoder = Encoder.create(Identity(), False, jax.ShapeDtypeStruct((2,), "i4"), HORIZON, 2, 2)
+        encoder = Encoder.create(
+            Identity(), False, jax.ShapeDtypeStruct((2,), "i4"), HORIZON, 2, 2, 2
+        )
         training = jb.Training(optax.sgd(0.1), steps=1, batch_size=512)
         train_network(key, encoder, data, EPISODES, RecordingObjective(), training, MAX_OFFSET)
 

@@ -1,25 +1,28 @@
 """`solve`: explore, update one encoder and one sparse model, and bound the regret."""
 
 import math
+from functools import partial
 from typing import Unpack
 
 import flax.linen as nn
-import jax
+import numpy as np
 import optax
 from jax import Array
 
-from jaxrl_bmdp._utils.control_flow import apply_if, is_traced
-from jaxrl_bmdp.block.exploration import CheckedExploration, Exploration, check_exploration
-from jaxrl_bmdp.block.solve.collection import InverseSquareCounts
+from jaxrl_bmdp._utils.control_flow import apply_if, get_namespace, is_staging, is_traced, to_host
+from jaxrl_bmdp.block.exploration import Exploration, check_exploration
+from jaxrl_bmdp.block.solve import stage
+from jaxrl_bmdp.block.solve.assessment import estimate_bounds
 from jaxrl_bmdp.block.solve.config import SolveConfig
 from jaxrl_bmdp.block.solve.learning import learn_from_buffer
-from jaxrl_bmdp.block.solve.settings import SolveSettings
+from jaxrl_bmdp.block.solve.scheduling import conclude_test
+from jaxrl_bmdp.block.solve.settings import MAX_EPISODES, SolveSettings
 from jaxrl_bmdp.block.solve.solution import Solution
-from jaxrl_bmdp.block.solve.stage import collect_stage
 from jaxrl_bmdp.block.solve.state import SolveState
-from jaxrl_bmdp.block.solve.summary import build_solution, summarize_tables
+from jaxrl_bmdp.block.solve.summary import build_solution, compute_diagnostics
 from jaxrl_bmdp.block.solve.warm_start import apply_warm_start, check_warm_start
 from jaxrl_bmdp.core import driver
+from jaxrl_bmdp.core.policies import Uniform
 from jaxrl_bmdp.core.protocols import Environment, get_discount
 from jaxrl_bmdp.core.validation import check_env, get_observation_spec
 from jaxrl_bmdp.io.tags import stored
@@ -37,6 +40,8 @@ class Solve(SolveSettings):
     """
 
     def num_steps(self, env: Environment) -> int:
+        if is_traced((self.episodes, self.config)):
+            return MAX_EPISODES
         longest = self.get_buffer_capacity(get_observation_spec(env), env.horizon) // 4
         growing = math.log(self.episode_limit) / math.log1p(self.config.stage_growth / 4)
         return _SHORT_STAGES + int(growing) + self.episode_limit // longest
@@ -45,44 +50,75 @@ class Solve(SolveSettings):
         return state.schedule.is_finished
 
     def init(self, key: Array, env: Environment) -> SolveState:
-        spec = get_observation_spec(env)
-        # Under `jit`, even a constant is traced.
-        can_grow = not is_traced((key, env, self, jax.device_put(0)))
-        sizes = self.get_table_sizes(spec, env.horizon, env.num_actions, can_grow)
-        state = self.create_state(key, sizes, self.get_buffer_capacity(spec, env.horizon), can_grow)
+        spec, can_grow = (
+            get_observation_spec(env),
+            not (is_traced((key, env, self)) or is_staging()),
+        )
+        sizes = self.get_table_sizes(spec, env.horizon, env.num_actions, 0 if can_grow else None)
+        state = self.create_state(key, sizes, self.get_buffer_capacity(spec, env.horizon))
         if self.warm_start is None:
             return state
         check_warm_start(self.warm_start, sizes)
         return apply_warm_start(self, state, env)
 
     def step(self, state: SolveState, env: Environment) -> SolveState:
-        def run_stage(state: SolveState) -> SolveState:
-            batch_size = self.get_batch_size(state.tables.encoder.capacity)
-            exploration = self.exploration or CheckedExploration(InverseSquareCounts())
-            state = collect_stage(state, env, exploration, self.config, batch_size)
-            if not is_traced(state.status):
-                state.status.raise_on_bad_input()
-            return learn_from_buffer(self, state, get_discount(env), False)
+        settings = self.replace(episodes=to_host(self.episodes), config=to_host(self.config))
 
-        state = apply_if(~self.is_finished(state), run_stage, state)
+        def play_uniformly(state: SolveState) -> SolveState:
+            state = stage.collect_with_policy(settings, state, env, Uniform(env.num_actions))
+            return state.replace(uniform_returns=state.returns)
+
+        def play_plans(state: SolveState) -> SolveState:
+            return stage.collect_with_plans(settings, state, env, _weigh_layers(state, env))
+
+        def learn(state: SolveState) -> SolveState:
+            return learn_from_buffer(settings, state, _weigh_layers(state, env))
+
+        def run_stage(state: SolveState) -> SolveState:
+            state = stage.begin_stage(state)
+            state = apply_if(state.step == 0, play_uniformly, state)
+            state = apply_if(state.step > 0, play_plans, state)
+            state = apply_if(state.schedule.is_testing, partial(conclude_test, settings), state)
+            return apply_if(~state.schedule.is_finished, learn, state)
+
+        with np.errstate(all="ignore"):  # The bounds of an empty model are infinite.
+            state = apply_if(~to_host(self.is_finished(state)), run_stage, state)
         return state.replace(step=state.step + 1)
 
     def metrics(self, state: SolveState) -> dict[str, Array]:
-        tables = state.tables
-        sizes = {"codes": tables.encoder.code_count, "edges": tables.counts.edges.size}
-        diagnostics = summarize_tables(tables, 1.0)[1]
-        losses = {"log_loss": diagnostics.log_loss.mean(), "chance": diagnostics.chance.mean()}
-        return (
-            sizes
-            | losses
-            | {
-                n: getattr(tables.assessment.bounds, n)
-                for n in ("lower", "upper", "optimum", "regret")
-            }
-        )
+        """The bounds are the model's estimates, until the last test has measured the policy."""
+        xp, tables = get_namespace(state), state.tables
+        diagnostics = compute_diagnostics(tables.counts)
+        bounds = estimate_bounds(state.assessment)
+        return {
+            "codes": tables.encoder.code_count,
+            "edges": tables.counts.edges.size,
+            "log_loss": diagnostics.log_loss.mean(),
+            "chance": diagnostics.chance.mean(),
+        } | {
+            name: xp.where(
+                self.is_finished(state), *(getattr(b, name) for b in (state.bounds, bounds))
+            )
+            for name in ("lower", "upper", "optimum", "regret")
+        }
 
     def result(self, state: SolveState, env: Environment) -> Solution:
-        return build_solution(state, self.num_states, get_discount(env))
+        return build_solution(state, self.num_states, _weigh_layers(state, env))
+
+
+def _weigh_layers(state: SolveState, env: Environment) -> Array:
+    """`[H]` the discount of each layer, times the probability that no truncation precedes it."""
+    episodes = state.buffer.episodes
+    lengths, terminated, discount = to_host(
+        (episodes.lengths, episodes.terminated, get_discount(env))
+    )
+    xp, layers = get_namespace((lengths, discount)), np.arange(env.horizon, dtype=np.float32)
+    weights = xp.float32(discount) ** layers
+    if not getattr(env, "is_truncated", None):
+        return weights
+    truncations = ((lengths == layers[:, None]) & ~terminated).sum(1, dtype=np.float32)
+    continuations = (lengths > layers[:, None]).sum(1, dtype=np.float32)
+    return weights * xp.cumprod(1 - truncations / xp.maximum(truncations + continuations, 1))
 
 
 def solve(
@@ -106,12 +142,14 @@ def solve(
     """Learns an encoder, a latent model, a cover and a policy. The default learner.
 
     It plays whole episodes toward the actions that it has tried least, adds codes as it finds
-    them, and plans on the counted transitions until the bound on its regret is small.
+    them, and plans on the counted transitions until the bound on its regret is small. Fresh
+    episodes then measure the policy, and the status is ok only if the model predicted them.
 
     Args:
         num_states: A bound on the number of latent states in one layer. Under `jit` or `vmap`,
             where tables cannot grow, more than 63 states in all need it.
-        episodes: A budget, which is never exceeded, and is used while uncertainty remains.
+        episodes: A budget, which is never exceeded, and is used while uncertainty remains. It may
+            be traced, if it is at least 128.
         warm_start: An earlier `Solution` for the same environment, to continue from. `episodes`
             then counts only the new ones.
         objective: The loss of the network, in place of multi-step inverse kinematics.
@@ -147,7 +185,8 @@ def solve(
         exploration=check_exploration(exploration, (2, checked.num_actions)),
         warm_start=warm_start,
     ).check_options(get_observation_spec(checked))
-    if algorithm.episode_limit < (least := 2 * checked.num_actions):
+    limit, least = algorithm.episode_limit, 2 * checked.num_actions
+    if not is_traced(limit) and limit < least:
         raise ValueError(
             f"episodes={episodes} is too few for {checked.num_actions} actions; "
             f"allow at least {least}, or pass episodes=None"

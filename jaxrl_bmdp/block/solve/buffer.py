@@ -6,43 +6,56 @@ from flax import struct
 from jax import Array
 
 from jaxrl_bmdp._utils.compilation import jit
-from jaxrl_bmdp._utils.trees import set_entry, take
+from jaxrl_bmdp._utils.trees import make_full, set_entry
 from jaxrl_bmdp.block.solve.counts import TransitionCounts
 from jaxrl_bmdp.core.ring_buffer import RingBuffer
 from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.io.tags import stored
-from jaxrl_bmdp.representation.encoder import Encoder
 from jaxrl_bmdp.representation.features import CHUNK_SIZE
-from jaxrl_bmdp.representation.indexing import get_buckets, hash_array, hash_integers
+from jaxrl_bmdp.representation.indexing import (
+    ABSENT,
+    KeyIndex,
+    get_buckets,
+    hash_array,
+    hash_integers,
+)
 
 _BUCKETS_PER_STEP = 16
 
 
 @stored("solve.encoded_episodes")
 class EncodedEpisodes(struct.PyTreeNode):
-    """B episodes of H actions, without their observations.
+    """N episodes of up to H actions, without their observations.
 
     Attributes:
-        hashes: `[B, H + 1, 2]` the hash of each observation.
-        codes: `[B, H + 1]`.
-        actions: `[B, H]`.
-        rewards: `[B, H]`.
-        is_pending: `[B, H + 1]` whether the start, or the step that arrives in a layer, is not yet
-            in the counts.
+        hashes: `[N, H + 1, 2]` the hash of each observation.
+        codes: `[N, H + 1]`.
+        actions: `[N, H]`.
+        rewards: `[N, H]`.
+        lengths: `[N]` the number of actions, or -1 in a row without an episode.
+        terminated: `[N]` whether the last of those actions terminated the episode.
+        is_counted: `[N, H + 1]` whether the start, or the step that arrives in a layer, is in the
+            transition counts.
     """
 
     hashes: Array
     codes: Array
     actions: Array
     rewards: Array
-    is_pending: Array
+    lengths: Array
+    terminated: Array
+    is_counted: Array
 
-    @classmethod
-    def create(cls, trajectories: Trajectories, codes: Array) -> EncodedEpisodes:
-        """Episodes of which no step is counted."""
-        hashes = jax.vmap(jax.vmap(hash_array))(trajectories.observations)
-        pending = jnp.ones(codes.shape, bool)
-        return cls(hashes, codes, trajectories.actions, trajectories.rewards, pending)
+    @property
+    def is_observed(self) -> Array:
+        """`[N, H + 1]` whether an observation is part of an episode, and not padding."""
+        return jnp.arange(self.codes.shape[1]) <= self.lengths[:, None]
+
+    @property
+    def is_terminal(self) -> Array:
+        """`[N, H]` whether a step terminated its episode."""
+        is_last = jnp.arange(1, self.codes.shape[1]) == self.lengths[:, None]
+        return is_last & self.terminated[:, None]
 
 
 @stored("solve.replay_buffer")
@@ -60,95 +73,135 @@ class ReplayBuffer(RingBuffer, struct.PyTreeNode):
     @classmethod
     def create(cls, spec: jax.ShapeDtypeStruct, horizon: int, capacity: int) -> ReplayBuffer:
         """An empty buffer for observations like `spec`."""
-        codes = jnp.zeros((capacity, horizon + 1), jnp.int32)
-        hashes = jnp.zeros((*codes.shape, 2), jnp.int32)
+        layers, steps = (capacity, horizon + 1), (capacity, horizon)
         episodes = EncodedEpisodes(
-            hashes, codes, codes[:, 1:], jnp.float32(codes[:, 1:]), codes > 0
+            hashes=make_full((*layers, 2), 0, jnp.int32),
+            codes=make_full(layers, 0, jnp.int32),
+            actions=make_full(steps, 0, jnp.int32),
+            rewards=make_full(steps, 0, jnp.float32),
+            lengths=make_full((capacity,), -1, jnp.int32),
+            terminated=make_full((capacity,), False, bool),
+            is_counted=make_full(layers, False, bool),
         )
-        return cls(
-            jnp.zeros((*codes.shape, *spec.shape), spec.dtype), episodes, jnp.zeros((), jnp.int32)
-        )
+        observations = make_full((*layers, *spec.shape), 0, spec.dtype)
+        return cls(observations, episodes, make_full((), 0, jnp.int32))
 
     @property
     def capacity(self) -> int:
         return self.episodes.codes.shape[-2]
 
-    def append(self, observations: Array, episodes: EncodedEpisodes) -> ReplayBuffer:
-        """Overwrites the oldest episodes with a batch."""
-        rows = self.get_next_rows(len(observations))
-        stored = set_entry((self.observations, self.episodes), rows, (observations, episodes))
-        return ReplayBuffer(*stored, self.count + len(observations))
+    def append(self, played: Trajectories, codes: Array | None = None) -> ReplayBuffer:
+        """Overwrites the oldest episodes with a batch, of which no step is counted."""
+        shape, lengths = played.observations.shape[:2], played.is_played.sum(1, dtype=jnp.int32)
+        episodes = EncodedEpisodes(
+            hashes=jax.vmap(jax.vmap(hash_array))(played.observations),
+            codes=jnp.zeros(shape, jnp.int32) if codes is None else codes,
+            actions=played.actions,
+            rewards=played.rewards,
+            lengths=lengths,
+            terminated=played.is_terminal[jnp.arange(shape[0]), lengths - 1],
+            is_counted=jnp.zeros(shape, bool),
+        )
+        tables, rows = (self.observations, self.episodes), self.get_next_rows(shape[0])
+        stored = set_entry(tables, rows, (played.observations, episodes))
+        return ReplayBuffer(*stored, self.count + shape[0])
 
 
+@jit(donate_argnames="counts")
 def count_episodes(
-    encoder: Encoder, counts: TransitionCounts, episodes: EncodedEpisodes
-) -> tuple[Encoder, TransitionCounts, EncodedEpisodes, Array]:
-    """Counts the pending steps of a batch. They stay pending if a table is full.
+    index: KeyIndex | None, is_exact: Array, counts: TransitionCounts, episodes: EncodedEpisodes
+) -> tuple[KeyIndex | None, TransitionCounts, Array, Array, Array]:
+    """Adds the steps that are not yet counted, in chunks. It stops when a table is full.
+
+    Args:
+        is_exact: Whether `index` assigns the codes. Otherwise `episodes` has them already.
 
     Returns:
-        The updated arguments, and `[2]` whether the codes and the edges had room.
+        The index, the counts, the `codes` and `is_counted` of the episodes, and `[2]` whether the
+        codes and the edges had room.
     """
-    pending = episodes.is_pending
-    index, ids, codes_fit = encoder.index.insert(episodes.hashes, pending & encoder.is_exact)
-    codes = jnp.where(encoder.is_exact, ids, episodes.codes)
-    counts, edges_fit = counts.add_steps(
-        codes, episodes.actions, episodes.rewards, pending & codes_fit
-    )
-    episodes = episodes.replace(codes=codes, is_pending=pending & ~(codes_fit & edges_fit))
-    return encoder.replace(index=index), counts, episodes, jnp.stack([codes_fit, edges_fit])
-
-
-@jit
-def count_pending(
-    encoder: Encoder, counts: TransitionCounts, episodes: EncodedEpisodes
-) -> tuple[Encoder, TransitionCounts, EncodedEpisodes, Array]:
-    """Like `count_episodes`, for a whole buffer. It stops when a table is full."""
 
     def count_chunk(carry: tuple) -> tuple:
-        encoder, counts, episodes, _ = carry
-        first = episodes.is_pending.any(1).argmax() // CHUNK_SIZE * CHUNK_SIZE
-        rows = first + jnp.arange(CHUNK_SIZE)
-        encoder, counts, chunk, fits = count_episodes(encoder, counts, take(episodes, rows))
-        return encoder, counts, set_entry(episodes, rows, chunk), fits
+        index, counts, codes, is_counted, is_pending, _ = carry
+        first = is_pending.argmax()
 
-    first = (encoder, counts, episodes, jnp.ones(2, bool))
-    return jax.lax.while_loop(lambda c: c[3].all() & c[2].is_pending.any(), count_chunk, first)
+        def write_rows(table: Array, rows: Array) -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(table, rows, first, 0)
+
+        chunk = jax.tree.map(
+            lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, first, CHUNK_SIZE // 2),
+            episodes.replace(codes=codes, is_counted=is_counted),
+        )
+        labels, codes_fit = chunk.codes, jnp.bool(True)
+        if index is not None:
+            index, ids, codes_fit = index.insert(chunk.hashes, chunk.is_observed & is_exact)
+            labels = jnp.where(is_exact, ids, labels)
+            codes = write_rows(codes, labels)
+        mask = chunk.is_observed & ~chunk.is_counted & codes_fit
+        steps = (labels, chunk.actions, chunk.rewards, chunk.is_terminal)
+        counts, edges_fit = counts.add_steps(*steps, mask)
+        is_counted = write_rows(is_counted, chunk.is_counted | (mask & edges_fit))
+        is_pending = write_rows(is_pending, jnp.zeros(len(mask), bool))
+        return index, counts, codes, is_counted, is_pending, jnp.stack([codes_fit, edges_fit])
+
+    is_pending = (episodes.is_observed & ~episodes.is_counted).any(1)
+    carry = (index, counts, episodes.codes, episodes.is_counted, is_pending, jnp.ones(2, bool))
+    index, counts, codes, is_counted, _, fits = jax.lax.while_loop(
+        lambda carry: carry[5].all() & carry[4].any(), count_chunk, carry
+    )
+    return index, counts, codes, is_counted, fits
 
 
 class Repetition(struct.PyTreeNode):
     """How often the observations in a buffer recur.
 
     Attributes:
-        novelty: The fraction of starts and of repeated actions that gave a unique observation.
-        start_novelty: The fraction of first observations that occur in no other episode.
-        most_distinct: The most distinct observations in one layer.
+        novelty: `[H + 1]` the starts and repeated actions that gave a unique observation.
+        repeats: `[H + 1]` the number of starts and repeated actions.
+        distinct: `[H + 1]` the distinct observations of each layer.
+        first_occurrences: `[H + 1]` each layer's share of the distinct observations of all layers.
+        own_starts: `[H + 1]`, of which entry 0 counts the first observations of one episode only.
     """
 
     novelty: Array
-    start_novelty: Array
-    most_distinct: Array
+    repeats: Array
+    distinct: Array
+    first_occurrences: Array
+    own_starts: Array
 
 
-def measure_repetition(buffer: ReplayBuffer) -> Repetition:
-    """Counts equal hashes in the filled part of `buffer`."""
-    episodes, words = buffer.episodes, buffer.episodes.hashes[..., 0]
-    is_filled, size = (
-        jnp.broadcast_to(buffer.is_filled, words.shape),
-        _BUCKETS_PER_STEP * words.size,
-    )
+@jit
+def measure_repetition(episodes: EncodedEpisodes) -> Repetition:
+    """Counts equal hashes among the observations of `episodes`."""
+    words, is_observed = episodes.hashes[..., 0], episodes.is_observed
+    size = _BUCKETS_PER_STEP * words.size
 
     def count_equal(keys: Array) -> Array:
-        """For each row, the number of filled rows with the same key, up to rare collisions."""
+        """For each row, the number of observed rows with the same key, up to rare collisions."""
         buckets = get_buckets(keys, size)
-        return jnp.zeros(size, jnp.int32).at[buckets].add(is_filled)[buckets]
+        return jnp.zeros(size, jnp.int32).at[buckets].add(is_observed)[buckets]
 
     causes = jnp.pad(hash_integers(words[:, :-1], episodes.actions), ((0, 0), (1, 0)))
     keys = [words.view(jnp.uint32), causes, hash_integers(words, jnp.arange(words.shape[1]))]
     anywhere, same_cause, in_layer = jax.lax.map(count_equal, jnp.stack(keys))
-    is_repeat = is_filled & (same_cause > 1)
-    is_own_start = is_filled[:, 0] & (anywhere[:, 0] == (words == words[:, :1]).sum(1))
-    return Repetition(
-        novelty=(is_repeat & (anywhere == 1)).sum() / jnp.maximum(is_repeat.sum(), 1),
-        start_novelty=is_own_start.sum() / buffer.size,
-        most_distinct=(is_filled / jnp.maximum(in_layer, 1)).sum(0).max(),
-    )
+    own_occurrences = ((words == words[:, :1]) & is_observed).sum(1, keepdims=True)
+    columns = [
+        (same_cause > 1) & (anywhere == 1),
+        same_cause > 1,
+        1 / jnp.maximum(in_layer, 1),
+        1 / jnp.maximum(anywhere, 1),
+        anywhere == own_occurrences,
+    ]
+    return Repetition(*(jnp.float32(jnp.stack(columns)) * is_observed).sum(1))
+
+
+@jit
+def update_examples(examples: Array, buffer: ReplayBuffer) -> Array:
+    """Replaces the `[K, k, ...]` example observations of every code that occurs in `buffer`."""
+    episodes, codes = buffer.episodes, buffer.episodes.codes
+    rows = jnp.where(episodes.is_counted, jnp.arange(codes.size).reshape(codes.shape), ABSENT)
+    slots = jnp.arange(len(codes))[:, None] % examples.shape[1]
+    chosen = jnp.full(examples.shape[:2], ABSENT).at[codes, slots].max(rows)
+    chosen = jnp.where(chosen == ABSENT, chosen.max(1, keepdims=True), chosen)
+    found = jax.lax.collapse(buffer.observations, 0, 2)[chosen]
+    return jnp.where(jnp.expand_dims(chosen == ABSENT, range(2, found.ndim)), examples, found)

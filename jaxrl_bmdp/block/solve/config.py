@@ -1,29 +1,32 @@
 """The thresholds of `solve`."""
 
-import dataclasses
-import math
+from typing import Any
 
+from flax import struct
+
+from jaxrl_bmdp._utils.control_flow import get_namespace
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.representation.codebook import CodebookConfig
 
 
 @stored("solve.config")
-@dataclasses.dataclass(frozen=True)
-class SolveConfig:
+class SolveConfig(struct.PyTreeNode):
     """The thresholds of `solve`. Regrets are fractions of the policy's gain over simple baselines.
+
+    All but the four sizes are leaves, so changing one compiles nothing, and `vmap` can map over it.
 
     Attributes:
         tolerance: Without a budget, the run stops when the regret bound falls to this.
         budget_tolerance: With a budget, the run stops before its end at this regret bound.
-        max_regret: The largest regret bound with which the status is ok.
+        max_regret: The largest regret bound with which the status is ok. It is also the accepted
+            error of the model's prediction of fresh episodes.
         rare_probability: The run does not stop until an outcome of this probability would have
             been seen, for every state, action and layer, or `min_episodes` were played.
         miss_probability: The accepted probability of not having seen that outcome.
         min_episodes: See `rare_probability`.
         max_episodes: The episode limit of a run without a budget.
-        standard_errors: The half-width of the value bounds, in standard errors.
-        bootstrap_samples: The number of perturbed models behind the value bounds.
-        log_bayes_factor: The evidence, in nats, at which fresh episodes contradict the bounds.
+        standard_errors: The width of the model's bound on the regret, in standard errors.
+        bootstrap_samples: The number of perturbed models behind that bound.
         max_history_effect: The standard deviation of the return that an earlier step may explain
             before the status is `NOT_MARKOV`.
         layer_evidence: The evidence, in nats, at which a code gets dynamics for each layer.
@@ -53,9 +56,8 @@ class SolveConfig:
     min_episodes: int = 4608
     max_episodes: int = 2**17
     standard_errors: float = 3.0
-    bootstrap_samples: int = 32
-    log_bayes_factor: float = 8.0
-    max_history_effect: float = 0.25
+    bootstrap_samples: int = struct.field(pytree_node=False, default=32)
+    max_history_effect: float = 0.1
     layer_evidence: float = 6.0
     layer_priority: float = 0.004
     max_frontier: float = 0.5
@@ -64,18 +66,14 @@ class SolveConfig:
     max_novelty: float = 0.2
     min_novelty: float = 0.005
     training_episodes: int = 2048
-    max_offset: int = 8
+    max_offset: int = struct.field(pytree_node=False, default=8)
     stage_growth: float = 0.2
-    buffer_steps: int = 2**16
-    buffer_words: int = 2**24
-    codebook: CodebookConfig = dataclasses.field(default_factory=CodebookConfig)
+    buffer_steps: int = struct.field(pytree_node=False, default=2**16)
+    buffer_words: int = struct.field(pytree_node=False, default=2**24)
+    codebook: CodebookConfig = CodebookConfig()
 
     @property
-    def min_visits(self) -> float:
+    def min_visits(self) -> Any:
         """The visits after which an outcome of `rare_probability` has almost surely occurred."""
-        return math.log(self.miss_probability) / math.log1p(-self.rare_probability)
-
-    @property
-    def min_test_episodes(self) -> float:
-        """The episodes in which a policy that fails with probability `max_regret` would fail."""
-        return math.log(self.miss_probability) / math.log1p(-self.max_regret)
+        xp = get_namespace(self)
+        return xp.log(self.miss_probability) / xp.log1p(-self.rare_probability)

@@ -1,130 +1,99 @@
 """The end of a stage: assess the policy, and test the codes against the data."""
 
-import jax
-import jax.numpy as jnp
-import optax
-from jax import Array
-from jax.typing import ArrayLike
+from functools import partial
 
-from jaxrl_bmdp._utils.compilation import jit
-from jaxrl_bmdp._utils.control_flow import apply_if
-from jaxrl_bmdp._utils.random import derive_keys
-from jaxrl_bmdp.block.solve.bounds import assess_policy
-from jaxrl_bmdp.block.solve.buffer import ReplayBuffer
-from jaxrl_bmdp.block.solve.config import SolveConfig
-from jaxrl_bmdp.block.solve.counts import ModelEstimate
-from jaxrl_bmdp.block.solve.markov_test import measure_history_effect
-from jaxrl_bmdp.block.solve.scheduling import Review, schedule_stage
-from jaxrl_bmdp.block.solve.state import LearnedTables, Schedule, SolveState
+import numpy as np
+from jax import Array
+
+from jaxrl_bmdp._utils.control_flow import apply_if, get_namespace, to_host
+from jaxrl_bmdp._utils.trees import cast_like
+from jaxrl_bmdp.block.solve import history_test
+from jaxrl_bmdp.block.solve.assessment import Bootstrap, assess_policy, run_bootstrap
+from jaxrl_bmdp.block.solve.buffer import update_examples
+from jaxrl_bmdp.block.solve.estimation import (
+    ModelEstimate,
+    compute_layer_evidence,
+    estimate_model,
+    pool_layers,
+)
+from jaxrl_bmdp.block.solve.scheduling import schedule_stage
+from jaxrl_bmdp.block.solve.settings import SolveSettings
+from jaxrl_bmdp.block.solve.stage import plan_exploration
+from jaxrl_bmdp.block.solve.state import SolveState
 from jaxrl_bmdp.core.status import Code, Status
-from jaxrl_bmdp.representation.indexing import ABSENT
 
 _UNCOVERED_SHARE = 0.05
 
 
-def _update_examples(examples: Array, buffer: ReplayBuffer) -> Array:
-    """Replaces the examples of every code that occurs in the buffer."""
-    codes = buffer.episodes.codes
-    rows = jnp.where(buffer.is_filled, jnp.arange(codes.size).reshape(codes.shape), ABSENT)
-    slots = jnp.arange(len(codes))[:, None] % examples.shape[1]
-    chosen = jnp.full(examples.shape[:2], ABSENT).at[codes, slots].max(rows)
-    chosen = jnp.where(chosen == ABSENT, chosen.max(1, keepdims=True), chosen)
-    found = buffer.observations[jnp.divmod(chosen, codes.shape[1])]
-    return jnp.where(jnp.expand_dims(chosen == ABSENT, range(2, found.ndim)), examples, found)
+def _check_num_states(status: Status, visits: Array, num_states: int, share: Array) -> Status:
+    """Flags a layer whose `num_states` most visited codes leave over `share` of its visits."""
+    totals = get_namespace(visits).sort(visits.sum(2))
+    exceeds = totals[:, : max(totals.shape[1] - num_states, 0)].sum(1) > share * totals.sum(1)
+    return status.flag(exceeds.any(), Code.TOO_FEW_STATES, exceeds.argmax())
 
 
-def _find_crowded_layers(estimate: ModelEstimate, num_states: Array, is_exact: Array) -> Array:
-    """`[H]` whether a layer needs more than `num_states` codes. A codebook may have a few more."""
-    visits = estimate.layer_visits.sum(2)
-    is_uncovered = jnp.arange(visits.shape[1]) < visits.shape[1] - num_states
-    uncovered = jax.lax.cond(is_uncovered.any(), jnp.sort, lambda x: x, visits).sum(
-        1, where=is_uncovered
-    )
-    return uncovered > _UNCOVERED_SHARE * visits.sum(1) * ~is_exact
+def _test_continuity(state: SolveState, status: Status) -> Status:
+    sizes = state.tables.sizes
+    is_continuous = history_test.has_continuous_states(state.buffer, sizes.codes, sizes.num_actions)
+    return status.flag(is_continuous, Code.CONTINUOUS_STATES, -1)
 
 
-def _check_capacity(state: SolveState, is_crowded: Array) -> Status:
-    """The status after failures that more episodes cannot fix."""
-    # Steps stay pending only if the tables could not grow.
-    overflows = state.buffer.episodes.is_pending.any()
-    status = state.status.flag(overflows & state.limits.can_grow, Code.UNBOUNDED_STATES, -1)
-    status = status.flag(overflows, Code.TOO_FEW_STATES, -1)
-    is_exceeded = state.tables.encoder.is_exact & is_crowded.any()
-    return status.flag(is_exceeded, Code.TOO_FEW_STATES, is_crowded.argmax())
+def _test_history(
+    state: SolveState, bootstrap: Bootstrap, weights: Array, max_effect: float, status: Status
+) -> Status:
+    inputs = (state.buffer.episodes, bootstrap.policy, weights, bootstrap.reward_range)
+    effect, layer = to_host(history_test.measure_history_effect(*inputs))
+    return status.flag(effect > max_effect * state.assessment.gain, Code.NOT_MARKOV, layer)
 
 
-def _is_sampled(state: SolveState, estimate: ModelEstimate, config: SolveConfig) -> Array:
-    visits = estimate.layer_visits
-    fewest_visits = visits.min(where=visits.any(2, keepdims=True), initial=jnp.inf)
-    episodes = state.episodes + state.schedule.prior_episodes
-    return (episodes >= config.min_episodes) | (fewest_visits >= config.min_visits)
-
-
-@jit(static_argnames=("config", "batch_size"))
-def review_stage(
-    state: SolveState,
-    discount: ArrayLike,
-    is_offline: ArrayLike,
-    config: SolveConfig,
-    batch_size: int,
-) -> tuple[LearnedTables, Schedule, Status]:
-    """Returns the tables with a new assessment, the next schedule, and the status.
+def review_stage(settings: SolveSettings, state: SolveState, weights: Array) -> SolveState:
+    """Plans and assesses a policy, unless most actions are untried, and schedules the next stage.
 
     Args:
-        is_offline: Whether the episodes were logged, so that no more can follow.
+        weights: `[H]` the weight of each layer's reward in the return.
     """
-    tables, buffer, limits = state.tables, state.buffer, state.limits
-    counts, encoder = tables.counts, tables.encoder
-    is_layered = counts.compute_layer_evidence() > config.layer_evidence
-    estimate = counts.estimate_model(is_layered | ~limits.can_share_layers, discount)
-    is_crowded = _find_crowded_layers(estimate, limits.num_states, encoder.is_exact)
-    status = _check_capacity(state, is_crowded)
-    is_last = ~status.ok | (state.episodes + batch_size > limits.episodes) | is_offline
+    config, tables, counts = settings.config, state.tables, state.tables.counts
+    pooled = pool_layers(counts)
+    evidence = to_host(compute_layer_evidence(counts, pooled))
+    is_layered = (evidence > config.layer_evidence) | (not settings.share_layers)
+    estimate: ModelEstimate = estimate_model(counts, pooled, is_layered, weights)
+    visits, is_exact = to_host((estimate.layer_visits, tables.encoder.is_exact))
 
-    # While untried actions are within easy reach, no bound can be tight.
-    is_explored = estimate.compute_frontier() < config.max_frontier
-    is_sampled = _is_sampled(state, estimate, config)
-    key = derive_keys(state.key, state.episodes, (4,))[3]
-    assessment = apply_if(
-        is_explored | is_last,
-        lambda previous: assess_policy(key, counts, estimate, config, previous),
-        tables.assessment,
+    diagnosis = state.status
+    if settings.num_states is not None:  # A codebook may have a few more codes.
+        share = _UNCOVERED_SHARE * ~is_exact
+        diagnosis = _check_num_states(diagnosis, visits, settings.num_states, share)
+    xp = get_namespace(state)
+    is_last = state.schedule.is_last | ~state.status.ok | (is_exact & ~diagnosis.ok)
+    is_explored = (
+        to_host(plan_exploration(settings, state, estimate).frontier) < config.max_frontier
     )
-    regret, gain = assessment.bounds.regret, assessment.gain
+    fewest_visits = xp.where(visits.any(2, keepdims=True), visits, np.inf).min()
+    is_sampled = (fewest_visits >= config.min_visits) | (
+        state.episodes + state.schedule.prior_episodes >= config.min_episodes
+    )
 
-    # Only random outcomes, or a reward that was never found, leave room for unseen distinctions.
-    may_hide_states = (assessment.hindsight_gain > config.tolerance * gain) | ~assessment.has_reward
-    history_effect, history_layer = apply_if(
-        may_hide_states & (is_last | (is_explored & is_sampled)),
-        lambda _: measure_history_effect(buffer, estimate.model, assessment.values, discount),
-        (jnp.float32(0), jnp.int32(0)),
-    )
-    is_stalled = ~encoder.is_exact & may_hide_states & (encoder.code_count == 1)
-    has_history = history_effect > config.max_history_effect * gain
-    diagnosis = (
-        status.flag(is_stalled, Code.STALLED, 0)
-        .flag(is_crowded.any(), Code.TOO_FEW_STATES, is_crowded.argmax())
-        .flag(has_history, Code.NOT_MARKOV, history_layer)
-    )
-    is_contradicted = state.schedule.return_excess < -config.max_regret * gain
-    outcome = diagnosis.flag(is_contradicted, Code.CONTRADICTED, -1)
-    # A code that merges two states can look deterministic until the policy's path is repeated.
-    is_tested = (
-        encoder.is_exact | is_offline | (assessment.test_episodes >= config.min_test_episodes)
-    )
-    outcome = outcome.flag(~(regret <= config.max_regret * gain) | ~is_tested, Code.UNCERTAIN, -1)
+    def assess(carry: tuple[SolveState, Status]) -> tuple[SolveState, Status]:
+        state, diagnosis = carry
+        concentration = pooled.estimate_concentration()
+        bootstrap = run_bootstrap(state.episodes, estimate, concentration, config.bootstrap_samples)
+        assessment = cast_like(assess_policy(bootstrap, counts, config), state.assessment)
+        state = state.replace(tables=tables.replace(plans=bootstrap.plans), assessment=assessment)
+        may_hide_states, code_count = assessment.may_hide_states, tables.encoder.code_count
+        is_clustered = ~is_exact & may_hide_states
+        diagnosis = diagnosis.flag(is_clustered & (code_count == 1), Code.STALLED, 0)
+        test = partial(_test_history, state, bootstrap, weights, config.max_history_effect)
+        return state, apply_if(may_hide_states & (is_last | is_sampled), test, diagnosis)
 
-    review = Review(
-        is_last=is_last,
-        is_explored=is_explored,
-        is_sampled=is_sampled,
-        is_tested=is_tested,
-        is_converged=is_explored & (regret <= limits.tolerance * gain),
-        is_ok=outcome.ok,
-        is_misspecified=~diagnosis.ok,
-        may_hide_states=may_hide_states,
+    spec = tables.sizes.spec
+    if spec.dtype.kind == "f" and spec.size <= history_test.MAX_CONTINUOUS_ENTRIES:
+        is_due = ~is_exact & (is_last | is_sampled) & state.assessment.may_hide_states
+        diagnosis = apply_if(is_due, partial(_test_continuity, state), diagnosis)
+        is_last |= diagnosis.code == Code.CONTINUOUS_STATES
+    diagnosis = diagnosis.flag(state.schedule.is_codebook_full, Code.TOO_FEW_STATES, -1)
+    state, diagnosis = apply_if(is_explored | is_last, assess, (state, diagnosis))
+    examples = update_examples(tables.examples, state.buffer)
+    return state.replace(
+        tables=state.tables.replace(is_layered=is_layered, examples=examples),
+        schedule=schedule_stage(settings, state, diagnosis, is_last, is_explored, is_sampled),
     )
-    schedule = schedule_stage(state, review, config, batch_size)
-    examples = _update_examples(tables.examples, buffer)
-    tables = LearnedTables(encoder, counts, estimate.is_layered, examples, assessment)
-    return tables, schedule, optax.tree.where(schedule.is_finished, outcome, status)

@@ -5,27 +5,24 @@ from typing import Any, Self
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import struct
 from jax import Array
 
-from jaxrl_bmdp._utils.compilation import jit
+from jaxrl_bmdp._utils.control_flow import get_namespace, is_traced, to_host
 from jaxrl_bmdp.block.exploration import CheckedExploration
+from jaxrl_bmdp.block.solve.assessment import Assessment
 from jaxrl_bmdp.block.solve.buffer import ReplayBuffer
 from jaxrl_bmdp.block.solve.config import SolveConfig
 from jaxrl_bmdp.block.solve.solution import Solution
-from jaxrl_bmdp.block.solve.state import (
-    NO_LIMIT,
-    LearnedTables,
-    Limits,
-    Schedule,
-    SolveState,
-    TableSizes,
-)
+from jaxrl_bmdp.block.solve.state import LearnedTables, Schedule, SolveState, TableSizes
+from jaxrl_bmdp.core.measurement import ReturnStatistics, ValueBounds
+from jaxrl_bmdp.core.status import Status
 from jaxrl_bmdp.core.training import Training
 from jaxrl_bmdp.core.validation import check_size, make_jit_argument
-from jaxrl_bmdp.representation.encoder import MAX_INPUTS
+from jaxrl_bmdp.representation.encoder import MAX_CLUSTERS, MAX_INPUTS
 from jaxrl_bmdp.representation.features import CHUNK_SIZE
 from jaxrl_bmdp.representation.networks import MLP, convert_to_float, infer_output_shape
 from jaxrl_bmdp.representation.objectives import CheckedObjective, Objective, check_methods
@@ -35,29 +32,31 @@ _STEPS = 800
 _OPTIMIZER = optax.adamw(optax.linear_schedule(0.02, 0.002, _STEPS), weight_decay=0.5)
 _INITIAL_CODES, _INITIAL_EDGES = 64, 1024
 _MIN_BUFFER, _MAX_BUFFER = 256, 8192
-_DTYPES = {bool: np.bool, int: np.int32, float: np.float32}
-_LANES, _MAX_LANES, _CODES_PER_LANE = 16, 128, 64
+_MIN_BATCH_SIZE, MAX_BATCH_SIZE = 16, 128
+MAX_EPISODES = 2**30
 
 
 class SolveSettings(struct.PyTreeNode):
     """The arguments of `solve`, which see."""
 
     num_states: int | None = struct.field(pytree_node=False, default=None)
-    episodes: int | None = struct.field(pytree_node=False, default=None)
+    episodes: Any = None
     decoder: nn.Module | None = struct.field(pytree_node=False, default=None)
     optimizer: optax.GradientTransformation | None = struct.field(pytree_node=False, default=None)
     proposals: bool = struct.field(pytree_node=False, default=True)
     gradients: bool = struct.field(pytree_node=False, default=True)
     multi_step: bool = struct.field(pytree_node=False, default=True)
     share_layers: bool = struct.field(pytree_node=False, default=True)
-    config: SolveConfig = struct.field(pytree_node=False, default=SolveConfig())
+    config: SolveConfig = SolveConfig()
     objective: Objective | None = None
     exploration: CheckedExploration | None = None
     warm_start: Solution | None = None
 
     @property
-    def episode_limit(self) -> int:
-        return min(self.episodes or self.config.max_episodes, NO_LIMIT)
+    def episode_limit(self) -> Any:
+        """An int, unless the budget is traced."""
+        limit = self.config.max_episodes if self.episodes is None else self.episodes
+        return jnp.int32(limit) if is_traced(limit) else min(int(limit), MAX_EPISODES)
 
     @property
     def module(self) -> nn.Module:
@@ -82,6 +81,7 @@ class SolveSettings(struct.PyTreeNode):
             name: check_size(name, getattr(self, name))
             for name in ("num_states", "episodes")
             if getattr(self, name) is not None
+            and not (name == "episodes" and is_traced(self.episodes))
         }
         checked = self.replace(**sizes)
         if self.decoder and len(shape := infer_output_shape("decoder", self.decoder, spec)) != 1:
@@ -93,8 +93,9 @@ class SolveSettings(struct.PyTreeNode):
 
     def get_batch_size(self, code_capacity: int) -> int:
         """The episodes between two plans. Large tables make plans expensive, so they get more."""
-        lanes = min(max(code_capacity // _CODES_PER_LANE, _LANES), _MAX_LANES)
-        return max(min(lanes, self.episode_limit // 8), 1)
+        size = min(max(code_capacity // _INITIAL_CODES, _MIN_BATCH_SIZE), MAX_BATCH_SIZE)
+        limit = self.episode_limit
+        return _MIN_BATCH_SIZE if is_traced(limit) else max(min(size, limit // 8), 1)
 
     def get_buffer_capacity(self, spec: jax.ShapeDtypeStruct, horizon: int) -> int:
         """The episodes that the replay buffer holds."""
@@ -105,54 +106,44 @@ class SolveSettings(struct.PyTreeNode):
         return min(max(episodes, _MIN_BUFFER), _MAX_BUFFER)
 
     def get_table_sizes(
-        self, spec: jax.ShapeDtypeStruct, horizon: int, num_actions: int, can_grow: bool
+        self, spec: jax.ShapeDtypeStruct, horizon: int, num_actions: int, code_count: int | None
     ) -> TableSizes:
-        """The initial sizes. Tables that cannot grow have room for `num_states` a layer."""
-        codes, edges = _INITIAL_CODES, _INITIAL_EDGES
-        if not can_grow and (states := self.num_states):
+        """Sizes with room for twice `code_count` exact codes.
+
+        If that is `None`, the tables cannot grow, and have room for `num_states` codes a layer.
+        """
+        codes, clusters, edges = _INITIAL_CODES, _INITIAL_CODES, _INITIAL_EDGES
+        if code_count is None and (states := self.num_states):
             needed = min(states * (horizon + 1), max(4 * states, 2048))
             codes = max(codes, 2 ** math.ceil(math.log2(needed + 1)))
-            pairs = needed * num_actions
+            pairs, clusters = needed * num_actions, min(codes, MAX_CLUSTERS)
             edges = max(edges, 2 * pairs, min(pairs * states + 1, 4096))
-        return TableSizes(spec, horizon, num_actions, self.module, self.proposals, codes, edges)
+        while codes < 2 * (code_count or 0):
+            codes, edges = 4 * codes, max(edges, 4 * codes * num_actions)
+        network = (self.module, self.proposals)
+        return TableSizes(spec, horizon, num_actions, *network, codes, clusters, edges)
 
-    def create_state(
-        self, key: Array, sizes: TableSizes, buffer_capacity: int, can_grow: bool
-    ) -> SolveState:
+    def create_state(self, key: Array, sizes: TableSizes, buffer_capacity: int) -> SolveState:
         """The state before any episode."""
-        config, limit = self.config, self.episode_limit
-        limits = Limits(
-            episodes=limit,
-            tolerance=config.tolerance if self.episodes is None else config.budget_tolerance,
-            num_states=min(self.num_states or NO_LIMIT, NO_LIMIT),
-            can_train=self.gradients,
-            can_share_layers=self.share_layers,
-            can_grow=can_grow,
-        )
-        training = min(config.training_episodes, limit // 2)
+        xp, limit = get_namespace((self.episodes, self.config)), self.episode_limit
+        training = xp.minimum(self.config.training_episodes, limit // 2)
+        status, zero, infinity = to_host(Status.healthy()), np.int32(0), np.float32(np.inf)
         schedule = Schedule(
-            target=min(CHUNK_SIZE, limit // 2),
-            prior_episodes=0,
-            first_fit=0,
-            next_fit=0,
-            last_discovery=0,
-            next_training=training if self.proposals else training // 8,
-            training_count=0,
-            needs_training=not self.proposals,
-            is_confirming=False,
-            planned_fraction=0.0,
-            return_excess=math.inf,
-            code_gain=0,
-            is_finished=False,
+            target=xp.int32(xp.clip(limit // 4, self.get_batch_size(0), CHUNK_SIZE)),
+            next_training=xp.int32(training if self.proposals else training // 8),
+            needs_training=np.bool(not self.proposals),
+            outcome=status,
         )
-        schedule, limits = jax.tree.map(lambda x: np.array(x, _DTYPES[type(x)]), (schedule, limits))
-        return _create_state(key, schedule, limits, sizes, buffer_capacity)
-
-
-@jit(static_argnames=("sizes", "buffer_capacity"))
-def _create_state(
-    key: Array, schedule: Schedule, limits: Limits, sizes: TableSizes, buffer_capacity: int
-) -> SolveState:
-    tables = LearnedTables.create(sizes)
-    buffer = ReplayBuffer.create(sizes.spec, sizes.horizon, buffer_capacity)
-    return SolveState.first(key, tables=tables, buffer=buffer, schedule=schedule, limits=limits)
+        return SolveState(
+            key=key,
+            step=zero,
+            episodes=zero,
+            status=status,
+            tables=LearnedTables.create(sizes),
+            buffer=ReplayBuffer.create(sizes.spec, sizes.horizon, buffer_capacity),
+            schedule=schedule,
+            assessment=Assessment.create(),
+            returns=ReturnStatistics.create(),
+            uniform_returns=ReturnStatistics.create(),
+            bounds=ValueBounds(-infinity, infinity, infinity, infinity, is_measured=True),
+        )

@@ -26,6 +26,9 @@ from jaxrl_bmdp.representation.decoder import Decoder
 from jaxrl_bmdp.representation.encoder import Encoder
 from jaxrl_bmdp.representation.indexing import ABSENT
 
+UNIFORM = -1
+"""The entry of `CodePolicy.actions` for a uniformly random action."""
+
 
 @stored("solve.layer_decoders")
 class LayerDecoders(struct.PyTreeNode):
@@ -84,6 +87,9 @@ class CodePolicy(struct.PyTreeNode):
     ) -> tuple[Array, tuple[Array, Array]]:
         code = self.encoder.assign_code(obs, layer, memory)
         action = jnp.asarray(self.actions)[layer, code]
+        if key is not None and isinstance(self.encoder, Encoder):
+            random_action = Uniform(self.encoder.num_actions).act(key, (), obs, layer)[0]
+            action = jnp.where(action == UNIFORM, random_action, action)
         return action, (code, action)
 
 
@@ -191,7 +197,8 @@ class Solution(Result):
 
         Args:
             reward: An `[H, S, A]` array over codes, or a function `(layer, obs, action, next_obs)`
-                like that of `psdp`, which is averaged over `examples`.
+                like that of `psdp`, which is averaged over `examples`. The environment's
+                discount applies to either.
         """
         model = self.cover.model
         if callable(reward):
@@ -199,6 +206,8 @@ class Solution(Result):
         else:
             rewards = _expand_reward(self.cover, jnp.asarray(reward, jnp.float32))
         rewards = jnp.where(model.probabilities > 0, rewards, 0)
+        if model.reward_weights is not None:
+            rewards *= model.reward_weights[:, None]
         if not is_traced(rewards) and not jnp.isfinite(rewards).all():
             raise ValueError("reward must be finite, but gives NaN or infinity")
         return self.policy.replace(actions=model.replace(rewards=rewards).plan_actions())

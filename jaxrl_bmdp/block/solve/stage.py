@@ -1,120 +1,130 @@
-"""The collection loop of one stage: plan, play a batch, count it, and repeat."""
+"""The episodes of one stage: plan, play until the next plan is due, count, and repeat."""
 
-import jax
-import jax.numpy as jnp
-from flax import struct
+import numpy as np
 from jax import Array
 
-from jaxrl_bmdp._utils.compilation import jit
-from jaxrl_bmdp._utils.control_flow import apply_if
-from jaxrl_bmdp._utils.random import derive_keys
-from jaxrl_bmdp._utils.trees import make_stacked_zeros
+from jaxrl_bmdp._utils.control_flow import apply_if, get_namespace, is_traced, run_while, to_host
+from jaxrl_bmdp._utils.trees import copy_arrays
 from jaxrl_bmdp.block.exploration import CheckedExploration
-from jaxrl_bmdp.block.solve.buffer import EncodedEpisodes, count_episodes
-from jaxrl_bmdp.block.solve.collection import ExplorationPlan, collect_batch, plan_exploration
-from jaxrl_bmdp.block.solve.config import SolveConfig
-from jaxrl_bmdp.block.solve.state import SolveState
-from jaxrl_bmdp.core.protocols import Environment, get_discount
+from jaxrl_bmdp.block.solve import collection
+from jaxrl_bmdp.block.solve.buffer import count_episodes
+from jaxrl_bmdp.block.solve.collection import Collection, ExplorationPlan, InverseSquareCounts
+from jaxrl_bmdp.block.solve.estimation import (
+    ModelEstimate,
+    estimate_model,
+    pool_layers,
+)
+from jaxrl_bmdp.block.solve.settings import SolveSettings
+from jaxrl_bmdp.block.solve.state import SolveState, grow_tables
+from jaxrl_bmdp.core.measurement import ReturnStatistics
+from jaxrl_bmdp.core.protocols import Environment, Policy
 from jaxrl_bmdp.core.status import Code
-from jaxrl_bmdp.core.trajectories import Trajectories
-from jaxrl_bmdp.representation.indexing import ABSENT
 
 
-class _Loop(struct.PyTreeNode):
-    """The carry of the collection loop.
-
-    Attributes:
-        next_plan: The episode count at which `plan` is renewed.
-        is_stored: Whether the latest batch fitted into the tables.
-        policy_returns: `[2]` the sum and the number of the returns of the assessment's policy.
-        return_range: `[2]` the lowest and the highest return of any episode.
-    """
-
-    state: SolveState
-    plan: ExplorationPlan
-    next_plan: Array
-    is_stored: Array
-    policy_returns: Array
-    return_range: Array
+def open_collection(state: SolveState) -> Collection:
+    """The parts of `state` that episodes are added to. They are donated, so they are not copies."""
+    is_finite = np.ones(state.buffer.episodes.codes.shape[1], bool)
+    return Collection(state.buffer, state.returns, is_finite)
 
 
-def store_episodes(
-    state: SolveState, played: Trajectories, episodes: EncodedEpisodes
-) -> SolveState:
-    """Appends a batch to the buffer, and adds it to the episode count."""
-    is_finite = jnp.isfinite(played.observations).reshape(*episodes.codes.shape, -1).all((0, 2))
-    is_finite &= jnp.append(jnp.isfinite(played.rewards).all(0), True)
+def close_collection(state: SolveState, added: Collection) -> SolveState:
+    """`state` with the `added` episodes. A plain call raises `ValueError` if any is not finite."""
+    is_finite, count = to_host((added.is_finite, added.buffer.count))
+    status = state.status.flag(~is_finite.all(), Code.NOT_FINITE, is_finite.argmin())
+    status.raise_on_bad_input()
+    return state.replace(episodes=count, status=status, buffer=added.buffer, returns=added.returns)
+
+
+def begin_stage(state: SolveState) -> SolveState:
+    """A state whose buffer and counts may be donated, and whose scalars are on the host."""
+    buffer, counts = copy_arrays((state.buffer, state.tables.counts))
+    scalars = ("step", "episodes", "status", "schedule", "assessment")
     return state.replace(
-        episodes=state.episodes + len(played.actions),
-        status=state.status.flag(~is_finite.all(), Code.NOT_FINITE, is_finite.argmin()),
-        buffer=state.buffer.append(played.observations, episodes),
+        buffer=buffer,
+        tables=state.tables.replace(counts=counts),
+        returns=ReturnStatistics.create(),
+        **{name: to_host(getattr(state, name)) for name in scalars},
     )
 
 
-@jit(static_argnames=("config", "batch_size"))
-def collect_stage(
-    state: SolveState,
-    env: Environment,
-    exploration: CheckedExploration,
-    config: SolveConfig,
-    batch_size: int,
+def count_buffer(state: SolveState) -> SolveState:
+    """Counts the steps of the buffer that are not yet counted. Outside `jit`, full tables grow."""
+    tables, episodes = state.tables, state.buffer.episodes
+    while True:
+        encoder = tables.encoder.specialize()
+        index, counts, codes, is_counted, fits = count_episodes(
+            encoder.index, encoder.is_exact, tables.counts, episodes
+        )
+        episodes, fits = episodes.replace(codes=codes, is_counted=is_counted), to_host(fits)
+        encoder = tables.encoder.replace(index=index or tables.encoder.index)
+        tables = tables.replace(encoder=encoder, counts=counts)
+        if is_traced(fits) or fits.all() or (larger := grow_tables(tables, *~fits)) is None:
+            break
+        tables = larger
+    code = Code.TOO_FEW_STATES if is_traced(fits) else Code.UNBOUNDED_STATES
+    status = state.status.flag(~fits.all(), code, -1)
+    return state.replace(
+        tables=tables, buffer=state.buffer.replace(episodes=episodes), status=status
+    )
+
+
+def plan_exploration(
+    settings: SolveSettings, state: SolveState, estimate: ModelEstimate
+) -> ExplorationPlan:
+    """The plan for the next episodes of `state`."""
+    exploration = settings.exploration or CheckedExploration(InverseSquareCounts())
+    priority = settings.config.layer_priority
+    return collection.plan_exploration(state.key, state.episodes, estimate, exploration, priority)
+
+
+def collect_with_policy(
+    settings: SolveSettings, state: SolveState, env: Environment, policy: Policy
 ) -> SolveState:
-    """Plays and counts batches until the schedule's target is reached, or a table is full."""
-    assessment, schedule = state.tables.assessment, state.schedule
-    discounts = jnp.float32(get_discount(env)) ** jnp.arange(env.horizon, dtype=jnp.float32)
-    # The first stage only fills the buffer, from which the kind of encoder is then chosen.
-    defers_counting = (state.step == 0) & (schedule.prior_episodes == 0)
+    """Plays `policy` until the schedule's target. The episodes get codes later."""
+    batch_size = settings.get_batch_size(0)
+    batch_count = (state.schedule.target - state.episodes) // batch_size
+    added = open_collection(state)
+    added = collection.play_policy(state.key, env, added, policy, batch_count, batch_size)
+    return close_collection(state, added)
 
-    def make_plan(state: SolveState) -> tuple[ExplorationPlan, Array]:
-        estimate = state.tables.counts.estimate_model(state.tables.is_layered)
-        key = derive_keys(state.key, state.episodes, (2,))[0]
-        plan = plan_exploration(key, estimate, exploration, config.layer_priority)
-        interval = (plan.frontier < config.max_frontier) * config.replanning_growth * state.episodes
-        return plan, state.episodes + jnp.int32(interval)
 
-    def play_batch(loop: _Loop) -> _Loop:
-        state, tables = loop.state, loop.state.tables
-        is_due = state.episodes >= loop.next_plan
-        plan, next_plan = apply_if(is_due, lambda _: make_plan(state), (loop.plan, loop.next_plan))
-        # The episodes that follow fixed plans rotate, so that even and odd ones stay alike.
-        ranks = (jnp.arange(batch_size) + state.episodes // batch_size) % batch_size
-        planned = schedule.planned_fraction * batch_size * (plan.frontier < config.max_frontier)
-        choices = jnp.where(ranks < planned, ranks % len(assessment.plans), ABSENT)
-        key = derive_keys(state.key, state.episodes, (2,))[1]
-        played, codes = collect_batch(key, env, tables.encoder, plan, assessment.plans, choices)
+def collect_with_plans(
+    settings: SolveSettings, state: SolveState, env: Environment, weights: Array
+) -> SolveState:
+    """Plays until the schedule's target. In a test, every episode follows the policy.
 
-        episodes = EncodedEpisodes.create(played, codes)
-        episodes = episodes.replace(is_pending=episodes.is_pending & ~defers_counting)
-        encoder, counts, episodes, fits = count_episodes(tables.encoder, tables.counts, episodes)
-        test_episodes = tables.assessment.test_episodes + (choices != ABSENT).sum(dtype=jnp.int32)
-        tested = assessment.replace(test_episodes=test_episodes)
-        state = state.replace(
-            status=state.status.flag(~plan.is_valid, Code.INVALID_PRIORITIES, -1),
-            tables=tables.replace(encoder=encoder, counts=counts, assessment=tested),
+    Args:
+        weights: `[H]` the weight of each layer's reward in the return.
+    """
+    config, schedule = settings.config, state.schedule
+
+    def count_batches(state: SolveState) -> Array:
+        batch_size = settings.get_batch_size(state.tables.encoder.capacity)
+        return (schedule.target - state.episodes) // batch_size
+
+    def play_until_next_plan(state: SolveState) -> SolveState:
+        tables, batch_size = state.tables, settings.get_batch_size(state.tables.encoder.capacity)
+        counts, encoder = tables.counts, tables.encoder.specialize()
+        estimate = estimate_model(counts, pool_layers(counts), tables.is_layered, weights)
+        plan = plan_exploration(settings, state, estimate)
+        frontier, is_valid = to_host((plan.frontier, plan.is_valid))
+        xp, is_explored = get_namespace((frontier, schedule)), frontier < config.max_frontier
+        interval = is_explored * xp.int32(config.replanning_growth * xp.float32(state.episodes))
+        batch_count = xp.minimum(interval // batch_size + 1, count_batches(state))
+        batch_count = xp.int32(xp.where(schedule.is_testing, count_batches(state), batch_count))
+        fraction = xp.float32(
+            xp.where(schedule.is_testing, 1, schedule.planned_fraction * is_explored)
         )
-        episodes = episodes.replace(is_pending=episodes.is_pending | defers_counting)
-        returns, follows_policy = (played.rewards * discounts).sum(1), choices == 0
-        sums = jnp.float32([returns.sum(where=follows_policy), follows_policy.sum()])
-        extremes = jnp.append(returns, loop.return_range)
-        return _Loop(
-            state=store_episodes(state, played, episodes),
-            plan=plan,
-            next_plan=next_plan,
-            is_stored=fits.all(),
-            policy_returns=loop.policy_returns + sums,
-            return_range=jnp.stack([extremes.min(), extremes.max()]),
+        plans = (plan, tables.plans, fraction)
+        added = open_collection(state)
+        added = collection.play_plans(
+            state.key, env, added, encoder, *plans, batch_count, batch_size
         )
+        status = state.status.flag(~is_valid, Code.INVALID_PRIORITIES, -1)
+        state = close_collection(state.replace(status=status), added)
+        return apply_if(~schedule.is_testing, count_buffer, state)
 
-    def is_unfinished(loop: _Loop) -> Array:
-        has_budget = loop.state.episodes + batch_size <= schedule.target
-        return has_budget & loop.is_stored & loop.state.status.ok
+    def is_unfinished(state: SolveState) -> Array:
+        return (count_batches(state) > 0) & (state.status.ok | schedule.is_testing)
 
-    bounds = assessment.bounds
-    no_plan = make_stacked_zeros(jax.eval_shape(make_plan, state)[0])
-    no_returns = (jnp.zeros(2, jnp.float32), jnp.stack([bounds.lower, bounds.upper]))
-    loop = _Loop(state, no_plan, state.episodes, jnp.bool(True), *no_returns)
-    loop = jax.lax.while_loop(is_unfinished, play_batch, loop)
-    total, count = loop.policy_returns
-    margin = jnp.ptp(loop.return_range) * jnp.sqrt(config.log_bayes_factor / 2 / count)  # Hoeffding
-    excess = jnp.where(count > 0, total / count + margin - bounds.lower, jnp.inf)
-    return loop.state.replace(schedule=schedule.replace(return_excess=excess))
+    return run_while(is_unfinished, play_until_next_plan, state)

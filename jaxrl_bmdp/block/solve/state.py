@@ -6,21 +6,26 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxrl_bmdp._utils.compilation import jit
-from jaxrl_bmdp.block.solve.bounds import Assessment
+from jaxrl_bmdp._utils.control_flow import get_namespace, is_traced, to_host
+from jaxrl_bmdp._utils.trees import make_full
+from jaxrl_bmdp.block.solve.assessment import PLAN_COUNT, Assessment
 from jaxrl_bmdp.block.solve.buffer import ReplayBuffer
 from jaxrl_bmdp.block.solve.counts import TransitionCounts
+from jaxrl_bmdp.core.measurement import ReturnStatistics, ValueBounds
 from jaxrl_bmdp.core.results import State
+from jaxrl_bmdp.core.status import Status
 from jaxrl_bmdp.io.tags import stored
-from jaxrl_bmdp.representation.encoder import Encoder
+from jaxrl_bmdp.representation.encoder import MAX_CLUSTERS, Encoder
 
 type Scalar = Any
-"""A Python number at first, and an array in a state."""
+"""A NumPy scalar in a plain call, and a traced array under `jit`."""
 
-NO_LIMIT = 2**30
+_CODEBOOK_GROWTH, _EXACT_GROWTH = 4, 8  # Each growth costs a compilation, and a fit is quadratic.
+_MAX_TABLE_CELLS = 2**26
 _EXAMPLES_PER_CODE = 4
 
 
@@ -32,6 +37,7 @@ class TableSizes:
         spec: The shape and type of one observation.
         module: See `Encoder`, as for `uses_inputs`.
         codes: The capacity for codes (K).
+        clusters: The capacity of the codebook, which is at most K.
         edges: The capacity for edges (E).
     """
 
@@ -41,6 +47,7 @@ class TableSizes:
     module: nn.Module
     uses_inputs: bool
     codes: int
+    clusters: int
     edges: int
 
 
@@ -51,24 +58,25 @@ class LearnedTables(struct.PyTreeNode):
     Attributes:
         is_layered: `[K]` whether a code has dynamics of its own in each layer.
         examples: `[K, k, ...]` a few observations of each code.
+        plans: `[P, H, K]` the policy's actions, then the optimal actions of perturbed models.
     """
 
     encoder: Encoder
     counts: TransitionCounts
     is_layered: Array
     examples: Array
-    assessment: Assessment
+    plans: Array
 
     @classmethod
     def create(cls, sizes: TableSizes) -> LearnedTables:
         """Empty tables."""
         shape = (sizes.horizon, sizes.num_actions, sizes.codes)
         return cls(
-            Encoder.create(sizes.module, sizes.uses_inputs, sizes.spec, *shape),
+            Encoder.create(sizes.module, sizes.uses_inputs, sizes.spec, *shape, sizes.clusters),
             TransitionCounts.create(*shape, sizes.edges),
-            jnp.zeros(sizes.codes, bool),
-            jnp.zeros((sizes.codes, _EXAMPLES_PER_CODE, *sizes.spec.shape), sizes.spec.dtype),
-            Assessment.create(sizes.horizon, sizes.codes),
+            make_full((sizes.codes,), False, bool),
+            make_full((sizes.codes, _EXAMPLES_PER_CODE, *sizes.spec.shape), 0, sizes.spec.dtype),
+            make_full((PLAN_COUNT, sizes.horizon, sizes.codes), 0, jnp.int32),
         )
 
     @property
@@ -76,17 +84,33 @@ class LearnedTables(struct.PyTreeNode):
         spec = jax.ShapeDtypeStruct(self.examples.shape[2:], self.examples.dtype)
         (horizon, edges), encoder = self.counts.counts.shape, self.encoder
         network = (encoder.module, encoder.uses_inputs)
-        return TableSizes(spec, horizon, self.counts.num_actions, *network, encoder.capacity, edges)
+        capacities = (encoder.capacity, len(encoder.codebook.bias), edges)
+        return TableSizes(spec, horizon, self.counts.num_actions, *network, *capacities)
 
 
-@jit(static_argnames="sizes")
 def enlarge_tables(tables: LearnedTables, sizes: TableSizes) -> LearnedTables:
     """The same contents, in tables of capacities that are no smaller."""
 
     def paste(empty: Array, filled: Array) -> Array:
-        return jax.lax.dynamic_update_slice(empty, filled, (0,) * empty.ndim)
+        if is_traced((empty, filled)):
+            return jax.lax.dynamic_update_slice(empty, filled, (0,) * empty.ndim)
+        table = np.array(empty)
+        table[tuple(map(slice, filled.shape))] = filled
+        return jax.device_put(table)
 
     return jax.tree.map(paste, LearnedTables.create(sizes), tables)
+
+
+def grow_tables(tables: LearnedTables, codes: bool, edges: bool) -> LearnedTables | None:
+    """Tables with more room for `codes` and for `edges`, or None past the size limit."""
+    sizes, is_exact = tables.sizes, bool(tables.encoder.is_exact)
+    capacity = sizes.codes * (_EXACT_GROWTH if is_exact else _CODEBOOK_GROWTH) ** int(codes)
+    # Each action of a code gets room for one edge at once.
+    edge_capacity = max(sizes.edges * 4 ** int(edges), capacity * sizes.num_actions)
+    clusters = sizes.clusters if is_exact else min(capacity, MAX_CLUSTERS)
+    sizes = dataclasses.replace(sizes, codes=capacity, clusters=clusters, edges=edge_capacity)
+    cells = sizes.horizon * max(sizes.codes * sizes.num_actions, sizes.edges)
+    return enlarge_tables(tables, sizes) if cells <= _MAX_TABLE_CELLS else None
 
 
 @stored("solve.schedule")
@@ -103,51 +127,72 @@ class Schedule(struct.PyTreeNode):
         training_count: How often the network was trained.
         is_confirming: Whether the next fit is discarded unless it gains codes, since the present
             ones already give an ok result.
-        planned_fraction: The fraction of episodes that follow the assessment's plans.
-        return_excess: An upper bound on the mean return of the stage's episodes that followed the
-            policy, less the lower bound on its value. A negative one contradicts the model.
+        needs_reset: Whether the next stage learns from the buffer alone.
+        is_codebook_full: Whether the latest fit found more codes than there is room for.
+        planned_fraction: The fraction of episodes that follow the tables' plans.
         code_gain: The codes that the stage's fit added, or -1 if it had no fit.
+        is_last: Whether the stage is the last that learns, or the test that follows it.
+        is_testing: Whether the stage only measures the policy.
+        outcome: The status that the model supports, if the test confirms it.
+        test_count: The number of tests so far.
+        acts_uniformly: Whether the last test measured the policy to be worse than uniform actions.
     """
 
     target: Scalar
-    prior_episodes: Scalar
-    first_fit: Scalar
-    next_fit: Scalar
-    last_discovery: Scalar
     next_training: Scalar
-    training_count: Scalar
     needs_training: Scalar
-    is_confirming: Scalar
-    planned_fraction: Scalar
-    return_excess: Scalar
-    code_gain: Scalar
-    is_finished: Scalar
-
-
-@stored("solve.limits")
-class Limits(struct.PyTreeNode):
-    """The arguments of `solve` that set no shape. As arrays, they share one compiled program.
-
-    Attributes:
-        episodes: The most episodes to play.
-        tolerance: The regret bound at which to stop. See `SolveConfig`.
-        num_states: The most codes in one layer, or `NO_LIMIT`.
-        can_grow: Whether full tables grow.
-    """
-
-    episodes: Scalar
-    tolerance: Scalar
-    num_states: Scalar
-    can_train: Scalar
-    can_share_layers: Scalar
-    can_grow: Scalar
+    outcome: Status
+    prior_episodes: Scalar = np.int32(0)
+    first_fit: Scalar = np.int32(0)
+    next_fit: Scalar = np.int32(0)
+    last_discovery: Scalar = np.int32(0)
+    training_count: Scalar = np.int32(0)
+    is_confirming: Scalar = np.False_
+    needs_reset: Scalar = np.False_
+    is_codebook_full: Scalar = np.False_
+    planned_fraction: Scalar = np.float32(0)
+    code_gain: Scalar = np.int32(0)
+    is_last: Scalar = np.False_
+    is_testing: Scalar = np.False_
+    test_count: Scalar = np.int32(0)
+    acts_uniformly: Scalar = np.False_
+    is_finished: Scalar = np.False_
 
 
 @stored("solve.state")
 class SolveState(State):
-    """The state of `solve` between two stages."""
+    """The state of `solve` between two stages.
+
+    Attributes:
+        returns: Those of the latest stage's episodes that followed the policy.
+        uniform_returns: Those of the first stage, whose actions are uniform.
+        bounds: The result of the latest test of the policy.
+    """
 
     tables: LearnedTables
     buffer: ReplayBuffer
     schedule: Schedule
-    limits: Limits
+    assessment: Assessment
+    returns: ReturnStatistics
+    uniform_returns: ReturnStatistics
+    bounds: ValueBounds
+
+    def restore_tables(
+        self, encoder: Encoder, counts: TransitionCounts, examples: Array
+    ) -> SolveState:
+        """This initial state, with the tables of an earlier run."""
+        # The other two fields are placeholders, which the first review replaces.
+        tables: LearnedTables = self.tables.replace(
+            encoder=encoder, counts=counts, examples=examples
+        )
+        capacities = {
+            name: max(getattr(self.tables.sizes, name), getattr(tables.sizes, name))
+            for name in ("codes", "clusters", "edges")
+        }
+        prior = to_host(counts.starts).sum().astype(jnp.int32)
+        # A fit on fewer episodes than this would lose codes for lack of evidence.
+        first_fit = get_namespace(prior).minimum(prior, self.buffer.capacity) // 2
+        return self.replace(
+            tables=enlarge_tables(tables, dataclasses.replace(tables.sizes, **capacities)),
+            schedule=self.schedule.replace(prior_episodes=prior, first_fit=first_fit),
+        )

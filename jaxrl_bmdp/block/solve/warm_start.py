@@ -1,24 +1,19 @@
 """Starts `solve` from an earlier `Solution`."""
 
-import dataclasses
-import math
-
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl_bmdp._utils.compilation import jit
-from jaxrl_bmdp._utils.random import derive_keys, make_philox_key
+from jaxrl_bmdp._utils.control_flow import get_namespace
+from jaxrl_bmdp._utils.random import make_philox_key
 from jaxrl_bmdp._utils.trees import PyTree
-from jaxrl_bmdp.block.solve.buffer import EncodedEpisodes
 from jaxrl_bmdp.block.solve.settings import SolveSettings
 from jaxrl_bmdp.block.solve.solution import CodePolicy, Solution
-from jaxrl_bmdp.block.solve.stage import store_episodes
-from jaxrl_bmdp.block.solve.state import LearnedTables, SolveState, TableSizes, enlarge_tables
+from jaxrl_bmdp.block.solve.stage import collect_with_policy
+from jaxrl_bmdp.block.solve.state import SolveState, TableSizes
 from jaxrl_bmdp.core.policies import Uniform
 from jaxrl_bmdp.core.protocols import Environment
-from jaxrl_bmdp.core.rollout import rollout
 from jaxrl_bmdp.representation.encoder import Encoder
 
 _GUIDED_EPISODES_PER_LAYER = 16
@@ -67,17 +62,21 @@ class _GuidePolicy(struct.PyTreeNode):
         return action, (index, stop, (code, action))
 
 
-@jit(static_argnames="count")
-def _play_guided(state: SolveState, env: Environment, solution: Solution, count: int) -> SolveState:
+def _play_guided(
+    settings: SolveSettings, state: SolveState, env: Environment, solution: Solution
+) -> SolveState:
     """Fills the buffer with episodes that head for the deepest layer that `solution` knows."""
-    model = solution.cover.model
+    model, xp = solution.cover.model, get_namespace(settings.episode_limit)
     deepest = jnp.minimum(model.probabilities.any(1).sum(), env.horizon - 1)
     routes = model.plan_routes(deepest, solution.cover.layer_codes[deepest])
     policy = solution.policy.replace(actions=jnp.vstack([solution.policy.actions[None], routes]))
-    key = derive_keys(state.key, state.episodes, (5,))[4]
-    played = rollout(key, env, _GuidePolicy(policy, Uniform(env.num_actions)), episodes=count)
-    codes = jnp.zeros((count, env.horizon + 1), jnp.int32)
-    return store_episodes(state, played, EncodedEpisodes.create(played, codes))
+    count = min(_GUIDED_EPISODES_PER_LAYER * env.horizon, state.buffer.capacity // 2)
+    schedule, target = state.schedule, xp.int32(xp.minimum(count, settings.episode_limit // 2))
+    state = state.replace(schedule=schedule.replace(target=target))
+    state = collect_with_policy(
+        settings, state, env, _GuidePolicy(policy, Uniform(env.num_actions))
+    )
+    return state.replace(schedule=schedule.replace(target=schedule.target + state.episodes))
 
 
 def apply_warm_start(settings: SolveSettings, state: SolveState, env: Environment) -> SolveState:
@@ -85,26 +84,8 @@ def apply_warm_start(settings: SolveSettings, state: SolveState, env: Environmen
 
     A solution in format version 1 has no counts, so its policies collect the first episodes.
     """
-    solution, sizes = settings.warm_start, state.tables.sizes
+    solution = settings.warm_start
     assert solution is not None
     if solution.counts is None:
-        count = min(_GUIDED_EPISODES_PER_LAYER * env.horizon, state.buffer.capacity // 2)
-        return _play_guided(state, env, solution, max(min(count, settings.episode_limit // 2), 1))
-    # The other two fields are placeholders, which the first review replaces.
-    tables: LearnedTables = state.tables.replace(
-        encoder=solution.policy.encoder, counts=solution.counts, examples=solution.code_examples[0]
-    )
-    codes, edges = max(sizes.codes, tables.sizes.codes), max(sizes.edges, tables.sizes.edges)
-    prior = solution.counts.starts.sum().astype(jnp.int32)
-    # A fit on fewer episodes than this would lose codes for lack of evidence.
-    first_fit = jnp.minimum(prior, state.buffer.capacity) // 2
-    tables = enlarge_tables(tables, dataclasses.replace(sizes, codes=codes, edges=edges))
-    # An ok solution's policy has had its test.
-    test_episodes = jnp.int32(solution.status.ok * math.ceil(settings.config.min_test_episodes))
-    assessment = tables.assessment.replace(
-        bounds=solution.value_bounds, test_episodes=test_episodes
-    )
-    return state.replace(
-        tables=tables.replace(assessment=assessment),
-        schedule=state.schedule.replace(prior_episodes=prior, first_fit=first_fit),
-    )
+        return _play_guided(settings, state, env, solution)
+    return state.restore_tables(solution.policy.encoder, solution.counts, solution.code_examples[0])

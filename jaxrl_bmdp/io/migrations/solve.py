@@ -1,4 +1,7 @@
-"""Version-1 conversions for `solve`, which had a decoder and a dense model for each layer."""
+"""Conversions for `solve`, whose earlier checkpoints become warm starts.
+
+Version 1 had a decoder and a dense model for each layer. Version 2 had another state of the run.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_bmdp.io.migrations.tables import CheckpointTable, ClassTable, SavedCheckpoint
+from jaxrl_bmdp.io.migrations.tables import (
+    CheckpointTable,
+    ClassTable,
+    SavedCheckpoint,
+    rename_fields,
+)
 from jaxrl_bmdp.io.nodes import Node, build
 
 _LEADING_ARRAYS = 5  # The key, the step, the episode count and the two arrays of the status.
@@ -112,6 +120,14 @@ def _convert_checkpoint(old: SavedCheckpoint) -> Any:
     return old.algorithm.replace(warm_start=build(solution)).init(key, old.env)
 
 
+def _convert_version_2_checkpoint(old: SavedCheckpoint) -> Any:
+    """Starts a run from the saved encoder and counts. Only new episodes are counted."""
+    fields, state = old.state.fields["tables"].fields, old.initial_state
+    parts = {name: fields[name] for name in ("encoder", "counts", "examples")}
+    old.drop_setting("config.max_history_effect")  # Its default changed.
+    return state.restore_tables(**build(parts, like=state.tables.encoder))
+
+
 CLASSES: ClassTable = {
     "Decoder(codes, kind, modules, readout, scaler, variables)": _convert_decoder,
     "Diagnostics(chance, codes, episodes, log_loss)": "solve.diagnostics",
@@ -125,6 +141,8 @@ CLASSES: ClassTable = {
 
 CHECKPOINTS: CheckpointTable = {"Solve": _convert_checkpoint}
 
-VERSION_2_CLASSES: ClassTable = {}
+VERSION_2_CLASSES: ClassTable = {
+    "solve.config": rename_fields("solve.config", log_bayes_factor=None),
+}
 
-VERSION_2_CHECKPOINTS: CheckpointTable = {}
+VERSION_2_CHECKPOINTS: CheckpointTable = {"solve.solve": _convert_version_2_checkpoint}
