@@ -5,18 +5,34 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_bmdp._utils.control_flow import is_traced
+from jaxrl_bmdp.core.protocols import END_PREDICATES
 from jaxrl_bmdp.core.tabular import LatentModel
 from jaxrl_bmdp.envs.layered import BlockMDP
 
 
 def get_latent_model(env: object) -> LatentModel:
-    """The latent model of `env`, which may be such a model itself."""
+    """The latent model of `env`, which may be such a model itself.
+
+    If a `BlockMDP` has `is_terminal` or `is_truncated`, the states at which they hold are removed.
+    """
     model = getattr(env, "model", env)
     if not isinstance(model, LatentModel):
         raise TypeError(
             f"env ({type(env).__name__}) has no known latent model; build it with envs.block_mdp"
         )
-    return model
+    predicates = [each for name in END_PREDICATES if (each := getattr(env, name, None))]
+    if not (predicates and isinstance(env, BlockMDP)):
+        return model
+    _, first_state = env.reset(jax.random.key(0))
+
+    def is_running(layer: Array, latent: Array) -> Array:
+        state = first_state.replace(layer=layer, latent=latent)
+        return ~jnp.stack([predicate(state) for predicate in predicates]).any()
+
+    indices = jnp.indices((model.horizon + 1, model.num_states), jnp.int32)
+    mask = jnp.float32(jax.vmap(jax.vmap(is_running))(*indices))
+    transitions = model.transitions * mask[1:, None, None]
+    return model.replace(start=model.start * mask[0], transitions=transitions)
 
 
 def check_epsilon(epsilon: float) -> None:

@@ -95,7 +95,8 @@ def _compute_quality(reached: Array, best: Array, epsilon: float, episodes: int)
 def _estimate_reach(key: Array, env: Environment, cover: Cover, episodes_per_policy: int) -> Array:
     def estimate_layer(layer: Array) -> Array:
         episodes = _roll_in(jax.random.fold_in(key, layer), env, cover, layer, episodes_per_policy)
-        states = episodes.state.latent.reshape(-1, episodes_per_policy)
+        states = jnp.where(episodes.is_running, episodes.state.latent, -1)
+        states = states.reshape(-1, episodes_per_policy)
         return jax.nn.one_hot(states, get_latent_model(env).num_states).mean(axis=1).max(axis=0)
 
     return jax.lax.map(estimate_layer, jnp.arange(env.horizon, dtype=jnp.int32))
@@ -112,6 +113,8 @@ def confusion(
 ) -> Array:
     """`[true states, codes]` the fraction of a layer's observations with each state and code.
 
+    Episodes that have ended are left out, so the table is zero if all have.
+
     Args:
         cover: Supplies the observations, from `episodes` episodes of each of its policies.
         decode: Maps a layer and one observation to a code below `cover.num_states`.
@@ -122,10 +125,12 @@ def confusion(
     batch = _roll_in(*arguments, check_size("episodes", episodes))
     codes = jax.vmap(decode, in_axes=(None, 0))(batch.layer, batch.obs)
     is_valid = codes.ndim == 1 and jnp.issubdtype(codes.dtype, jnp.integer)
+    codes = jnp.where(batch.is_running, codes, 0) if is_valid else codes
     if not is_valid or not (is_traced(codes) or np.isin(codes, range(cover.num_states)).all()):
         raise ValueError(f"decode must return one integer code from 0 to {cover.num_states - 1}")
     table = jnp.zeros((num_states, cover.num_states))
-    return table.at[batch.state.latent, codes].add(1) / batch.size
+    table = table.at[batch.state.latent, codes].add(batch.is_running.astype(table.dtype))
+    return table / jnp.maximum(table.sum(), 1)
 
 
 @jax.jit

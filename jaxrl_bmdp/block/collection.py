@@ -17,6 +17,18 @@ from jaxrl_bmdp.representation.datasets import Dataset
 _GOLDEN_RATIO_FRACTION = np.uint32(0x9E3779B9)
 
 
+def get_running_mask(episodes: rollout.Episodes) -> Array | None:
+    """`episodes.is_running`, or None if the environment cannot end an episode."""
+    can_end = episodes.terminated is not None or episodes.truncated is not None
+    return episodes.is_running if can_end else None
+
+
+def stack_running_masks(earlier: rollout.Episodes, later: rollout.Episodes) -> Array | None:
+    """`Dataset.is_running` for the same episodes at two layers."""
+    mask = get_running_mask(earlier)
+    return None if mask is None else jnp.stack([mask, mask & later.is_running])
+
+
 class TransitionBatch(struct.PyTreeNode):
     """n episodes of unif(Ψ) ∘ₜ unif(A), or with the roll-in distribution of an `Exploration`.
 
@@ -40,7 +52,8 @@ class TransitionBatch(struct.PyTreeNode):
         """The data set of these one-step transitions, labelled by action."""
         views = jnp.stack([self.before.obs, self.after.obs])
         probabilities = jnp.full(num_actions, 1 / num_actions, jnp.float32)
-        return Dataset(views, self.actions, probabilities, num_codes)
+        data = Dataset(views, self.actions, probabilities, num_codes)
+        return data.exclude_ended(stack_running_masks(self.before, self.after))
 
     def flag_failures(self, status: Status) -> Status:
         """Records non-finite data from the environment, and invalid priorities."""

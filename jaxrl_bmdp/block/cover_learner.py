@@ -74,12 +74,13 @@ class CoverState(State):
 
         unchanged = (status, self.evidence, self.coverage_bound)
         status, evidence, bound = apply_if(goal == layer + 1, update_bound, unchanged)
+        has_distinct_states = search.has_clusters[1] | (codes == len(self.targets)).any()
         visit_counts = count_occurrences(self.targets.shape, codes)[self.targets]
         return self.replace(
             episodes=self.episodes + batch.before.size,
             status=fit.flag_failures(status, goal),
             decoders=set_entry(self.decoders, jnp.stack([layer, goal]), search.decoders),
-            evidence=evidence.record_fit(goal, search.evidence, search.has_clusters[1]),
+            evidence=evidence.record_fit(goal, search.evidence, has_distinct_states),
             coverage_bound=bound,
             visit_counts=set_entry(self.visit_counts, goal, visit_counts),
         )

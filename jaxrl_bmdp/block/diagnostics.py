@@ -6,11 +6,12 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_bmdp.block.collection import TransitionBatch
+from jaxrl_bmdp.block.collection import TransitionBatch, get_running_mask
 from jaxrl_bmdp.block.layer_policies import LayerPolicy
 from jaxrl_bmdp.block.thresholds import Thresholds
 from jaxrl_bmdp.core.status import Code, Status
 from jaxrl_bmdp.io.tags import stored
+from jaxrl_bmdp.representation.datasets import mask_ended
 from jaxrl_bmdp.representation.decoder import Decoder
 from jaxrl_bmdp.representation.evidence import (
     EPSILON,
@@ -58,7 +59,10 @@ class CoverageLowerBound(struct.PyTreeNode):
         """The bounds from the episodes whose action agrees with `policy`. They reached `codes`."""
         targets = jnp.arange(len(decoder.codes), dtype=jnp.int32)
         select_all = jax.vmap(jax.vmap(policy.select_label, in_axes=(None, 0)), in_axes=(0, None))
-        on_policy = select_all(batch.before.obs, targets) == batch.actions[:, None]
+        actions = mask_ended(
+            select_all(batch.before.obs, targets).T, get_running_mask(batch.before), 0
+        )
+        on_policy = (actions == batch.actions).T
         roll_ins = jax.nn.one_hot(batch.roll_in, len(targets), dtype=jnp.float32, axis=0)
         successes = roll_ins @ (on_policy & (codes[:, None] == targets))
         bounds = _compute_wilson_bound(successes, roll_ins @ on_policy, -thresholds.standard_errors)
@@ -70,13 +74,14 @@ class CoverageLowerBound(struct.PyTreeNode):
         Returns:
             The evidence that its policies reach different codes, and whether a bound is violated.
         """
-        codes = jax.vmap(self.decoder)(batch.before.obs)
-        counts = count_occurrences((len(self.probabilities),) * 2, batch.roll_in, codes)
+        size, is_running = len(self.probabilities), get_running_mask(batch.before)
+        codes = mask_ended(jax.vmap(self.decoder)(batch.before.obs), is_running, size)
+        counts = count_occurrences((size, size + (is_running is not None)), batch.roll_in, codes)
         trials = counts.sum(1, keepdims=True)
         upper_bounds = _compute_wilson_bound(counts, trials, thresholds.standard_errors).max(0)
         required = thresholds.coverage_ratio * self.probabilities - thresholds.coverage_tolerance
         evidence = compute_log_bayes_factor(counts, counts.sum(0) / codes.size)
-        return evidence, (upper_bounds < required).any()
+        return evidence, (upper_bounds[:size] < required).any()
 
 
 @stored("block.layer_evidence")
@@ -89,7 +94,8 @@ class LayerEvidence(struct.PyTreeNode):
 
     Attributes:
         log_bayes_factors: `[H]` the maximum over the fits of each layer.
-        has_distinct_states: `[H]` whether a layer is known to have several reachable states.
+        has_distinct_states: `[H]` whether a layer is known to have several reachable states, or
+            episodes that have ended.
     """
 
     log_bayes_factors: Array

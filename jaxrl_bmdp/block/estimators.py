@@ -57,7 +57,7 @@ def assign_targets(surprisal: Array) -> Array:
     A policy that targets a code with no state would waste its fraction of every later roll-in.
     """
     occurs = surprisal > -jnp.inf
-    repeats = jnp.argsort(-surprisal)[(jnp.cumsum(~occurs) - 1) % occurs.sum()]
+    repeats = jnp.argsort(-surprisal)[(jnp.cumsum(~occurs) - 1) % jnp.maximum(occurs.sum(), 1)]
     return jnp.where(occurs, jnp.arange(len(surprisal)), repeats).astype(jnp.int32)
 
 

@@ -17,7 +17,7 @@ from jaxrl_bmdp.core.status import Code, Status
 from jaxrl_bmdp.core.tabular import argmax_with_tolerance
 from jaxrl_bmdp.core.training import Training, fit_with_restarts
 from jaxrl_bmdp.io.tags import stored
-from jaxrl_bmdp.representation.datasets import Dataset, ReturnDataset
+from jaxrl_bmdp.representation.datasets import Dataset, ReturnDataset, mask_ended
 from jaxrl_bmdp.representation.decoder import Decoder
 from jaxrl_bmdp.representation.evidence import compute_log_bayes_factor, count_occurrences
 from jaxrl_bmdp.representation.networks import ScaledNetwork, make_initializer
@@ -38,7 +38,8 @@ class LayerFit(struct.PyTreeNode):
         policy: The best label for each observation and target.
         search: The decoders that were fitted, their codes and their evidence.
         undersampled: Whether there were too few rows for each label in each state.
-        scores: `[n, targets]` the predicted score of the label that `policy` selects in each row.
+        scores: `[n, targets]` the predicted score of the label that `policy` selects in each row,
+            or 0 if its episode had ended.
     """
 
     policy: LayerPolicy
@@ -81,7 +82,7 @@ class TabularFunctionClass(struct.PyTreeNode):
     def fit_decoders(self, key: Array, data: Dataset, previous: Decoder) -> DecoderSearchResult:
         """Selects a decoder for each view of `data`, starting from the `previous` ones."""
         default = ReturnRegression() if isinstance(data, ReturnDataset) else InverseKinematics()
-        return select_decoders(
+        search = select_decoders(
             key,
             CheckedObjective(default) if self.objective is None else self.objective,
             data,
@@ -90,6 +91,7 @@ class TabularFunctionClass(struct.PyTreeNode):
             thresholds=self.thresholds,
             use_proposals=self.proposals,
         )
+        return search.replace(codes=data.mask_codes(search.codes))
 
     def _make_greedy_fit(
         self, search: DecoderSearchResult, scores: Array, data: Dataset
@@ -99,7 +101,9 @@ class TabularFunctionClass(struct.PyTreeNode):
         scores = jnp.where(is_possible[:, None], scores, -jnp.inf)
         policy = TabularLayerPolicy(take(search.decoders, 0), argmax_with_tolerance(scores, 1))
         undersampled = is_undersampled(codes, self.num_states, is_possible.sum(), self.thresholds)
-        return LayerFit(policy, search, undersampled, scores.max(1)[codes])
+        return LayerFit(
+            policy, search, undersampled, scores.max(1).at[codes].get(mode="fill", fill_value=0)
+        )
 
     def fit_kinematics(
         self, key: Array, data: Dataset, previous: Decoder, on_target: Array | None = None
@@ -112,11 +116,13 @@ class TabularFunctionClass(struct.PyTreeNode):
         """
         search, size = self.fit_decoders(key, data, previous), self.num_states
         on_target = jnp.zeros((data.labels.size, 1), bool) if on_target is None else on_target
-        counts = data.count_labels(search.codes).swapaxes(1, 2)
-        counts = counts.reshape(size, on_target.shape[1], -1, size)
+        counts = data.count_labels(search.codes)[:size].swapaxes(1, 2)
+        counts = counts.reshape(size, on_target.shape[1], -1, data.num_outcomes)
         targeted = estimators.average_by_group(on_target, search.codes[1], size).T
-        bonus = estimators.compute_rollout_bonus(counts, targeted, self.thresholds.rollout_bonus)
-        scores = estimators.estimate_arrival_probabilities(counts) * bonus
+        bonus = estimators.compute_rollout_bonus(
+            counts[..., :size], targeted, self.thresholds.rollout_bonus
+        )
+        scores = estimators.estimate_arrival_probabilities(counts)[..., :size] * bonus
         return self._make_greedy_fit(search, scores.reshape(size, -1, size), data)
 
     def fit_values(
@@ -158,12 +164,14 @@ class NeuralFunctionClass(TabularFunctionClass):
         head = ScaledNetwork.create(self.head, data.views[0], self.standardize)
         scores = jax.vmap(head.apply, in_axes=(0, None), out_axes=1)(heads, data.views[0]).max(-1)
         # There are no earlier codes to count rows by, so states are taken to be equally frequent.
+        is_running = data.get_running_mask(0)
+        codes = mask_ended(jnp.zeros_like(data.labels), is_running, 1)
         num_cells = (data.label_probabilities > 0).sum() * self.num_states
         return LayerFit(
             NetworkLayerPolicy(self.head, head.scaler, heads),
             search.replace(diverged=search.diverged | jnp.isinf(losses).any()),
-            is_undersampled(jnp.zeros_like(data.labels), 1, num_cells, self.thresholds),
-            scores,
+            is_undersampled(codes, 1, num_cells, self.thresholds),
+            mask_ended(scores.T, is_running, 0).T,
         )
 
     def fit_kinematics(
@@ -191,7 +199,7 @@ class NeuralFunctionClass(TabularFunctionClass):
                 weights = jax.nn.one_hot(later, size, dtype=jnp.float32, axis=0)
             return compute_label_loss(logits, weights, labels)
 
-        rows = (data.views[0], later, data.labels)
+        rows = data.select_running((data.views[0], later, data.labels), view=1)
         (heads, variables), loss = fit_with_restarts(key, compute_loss, init, rows, self.training)
         search = search or self.score_later_decoder(
             data, previous, decoder, variables, InverseKinematics()
@@ -207,7 +215,7 @@ class NeuralFunctionClass(TabularFunctionClass):
             indicators = jax.nn.one_hot(actions, data.num_labels, dtype=jnp.float32)
             return (((head.apply(variables, obs) * indicators).sum(-1) - targets) ** 2).mean()
 
-        rows = (data.views[0], data.labels, targets)
+        rows = data.select_running((data.views[0], data.labels, targets))
         return fit_with_restarts(key, compute_loss, head.init, rows, self.training)
 
     def fit_values(
@@ -236,5 +244,5 @@ class NeuralFunctionClass(TabularFunctionClass):
         penalty = sum(leaf.size for leaf in jax.tree.leaves(variables))
         evidence = objective.compute_evidence(data.count_labels(codes), data.label_probabilities)
         return DecoderSearchResult.create(
-            set_entry(previous, 1, decoder), codes, evidence - penalty
+            set_entry(previous, 1, decoder), data.mask_codes(codes), evidence - penalty
         )

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jaxrl_bmdp._utils.compilation import jit
 from jaxrl_bmdp._utils.random import derive_keys
 from jaxrl_bmdp._utils.trees import set_entry, take
+from jaxrl_bmdp.block.collection import stack_running_masks
 from jaxrl_bmdp.block.cover_learner import CoverLearner, CoverState
 from jaxrl_bmdp.block.covers import GoalConditionedPolicy
 from jaxrl_bmdp.block.estimators import assign_targets, compute_surprisal
@@ -51,13 +52,13 @@ def ikdp_step(
         labels=indices * num_actions + batch.actions,
         label_probabilities=is_possible / is_possible.sum(dtype=jnp.float32),
         num_codes=num_states,
-    )
+    ).exclude_ended(stack_running_masks(batch.before, final))
     previous, has_rollout = state.get_previous_decoders(layer, goal), num_indices > 1
     on_target = jax.vmap(take(previous, 1))(final.obs)[:, None] == state.targets
     fit = learner.function_class.fit_kinematics(fit_key, data, previous, on_target & has_rollout)
 
     # Line 9: policy i takes the selected action, then follows the selected partial policy.
-    offsets = has_rollout * state.surprisal[indices]
+    offsets = has_rollout * jnp.nan_to_num(state.surprisal[indices], neginf=0)
     surprisal = compute_surprisal(fit.search.codes[1], num_states, offsets)
     targets = assign_targets(surprisal)
     policies = set_entry(cover.layer_policies, (goal, layer), fit.policy.reindex_targets(targets))

@@ -10,7 +10,7 @@ from jax import Array
 from jaxrl_bmdp._utils.compilation import jit
 from jaxrl_bmdp._utils.random import derive_keys
 from jaxrl_bmdp._utils.trees import set_entry
-from jaxrl_bmdp.block.collection import collect_transitions
+from jaxrl_bmdp.block.collection import collect_transitions, stack_running_masks
 from jaxrl_bmdp.block.covers import BackwardCover, GoalConditionedPolicy
 from jaxrl_bmdp.block.diagnostics import LayerEvidence, is_undersampled
 from jaxrl_bmdp.block.estimators import estimate_arrival_probabilities
@@ -26,6 +26,7 @@ from jaxrl_bmdp.core.status import Code
 from jaxrl_bmdp.core.tabular import argmax_with_tolerance
 from jaxrl_bmdp.core.validation import check_env, check_size, get_observation_spec
 from jaxrl_bmdp.io.tags import stored
+from jaxrl_bmdp.representation.datasets import mask_ended
 from jaxrl_bmdp.representation.decoder import IdentityDecoder
 from jaxrl_bmdp.representation.evidence import compute_log_bayes_factor, count_occurrences
 
@@ -93,8 +94,13 @@ class MusIKTab(struct.PyTreeNode):
         indices = batch.roll_out
         partial = GoalConditionedPolicy(cover, goal, indices[0])
         final, _ = rollout.advance_episodes(env, partial, batch.after, until=goal, memory=indices)
-        earlier, later = (jax.vmap(IdentityDecoder())(each.obs) for each in (batch.before, final))
-        shape = (size, size, num_actions, size)
+        states = jnp.stack(
+            [jax.vmap(IdentityDecoder())(each.obs) for each in (batch.before, final)]
+        )
+        # An episode that has ended is in the state `size`, which is counted only as a later one.
+        is_running = stack_running_masks(batch.before, final)
+        earlier, later = mask_ended(states, is_running, size)
+        shape = (size, size, num_actions, size + (is_running is not None))
         counts = count_occurrences(shape, earlier, indices, batch.actions, later)
         # With no roll-out, the data sets have one distribution, so every target uses them all.
         pooled = jnp.where(layer + 1 == goal, counts.sum(1, keepdims=True), counts)
@@ -107,17 +113,20 @@ class MusIKTab(struct.PyTreeNode):
         policies = set_entry(cover.layer_policies, (goal, layer), policy)
 
         status = batch.flag_failures(state.status).flag_not_finite(layer, final.total)
-        for states, index in ((earlier, layer), (later, goal)):
-            status = status.flag(((states < 0) | (states >= size)).any(), Code.OUT_OF_RANGE, index)
+        is_invalid = mask_ended((states < 0) | (states >= size), is_running, False).any(1)
+        status = status.flag(is_invalid[0], Code.OUT_OF_RANGE, layer)
+        status = status.flag(is_invalid[1], Code.OUT_OF_RANGE, goal)
         undersampled = is_undersampled(earlier, size, size * num_actions, self.thresholds)
-        label_counts = counts.transpose(0, 3, 1, 2).reshape(size, size, -1)
-        evidence = compute_log_bayes_factor(label_counts, label_counts.sum((0, 1)) / earlier.size)
+        label_counts = counts.transpose(0, 3, 1, 2).reshape(size, shape[-1], -1)
+        label_probabilities = label_counts.sum((0, 1)) / jnp.maximum(counts.sum(), 1)
+        evidence = compute_log_bayes_factor(label_counts, label_probabilities)
+        has_distinct_states = (later.min() < later.max()) | ~final.is_running.all()
         return state.replace(
             episodes=state.episodes + earlier.size,
             status=status.flag(undersampled, Code.STALLED, goal),
             cover=cover.replace(layer_policies=policies),
-            evidence=state.evidence.record_fit(goal, evidence, later.min() < later.max()),
-            visit_counts=set_entry(state.visit_counts, goal, counts.sum((0, 1, 2))),
+            evidence=state.evidence.record_fit(goal, evidence, has_distinct_states),
+            visit_counts=set_entry(state.visit_counts, goal, counts.sum((0, 1, 2))[:size]),
         )
 
     @jit

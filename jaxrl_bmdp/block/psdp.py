@@ -1,5 +1,6 @@
 """Algorithm 4 of the MusIK paper: policy search by dynamic programming."""
 
+from collections.abc import Callable
 from typing import Unpack
 
 import jax
@@ -19,7 +20,14 @@ from jaxrl_bmdp.block.function_classes import NeuralFunctionClass
 from jaxrl_bmdp.block.learner import Learner, LearnerOptions, check_dataset_memory, get_run_options
 from jaxrl_bmdp.block.presets import Preset, make_musik_presets
 from jaxrl_bmdp.core import driver, rollout
-from jaxrl_bmdp.core.protocols import Cover, Environment, PyTree, Reward, get_discount
+from jaxrl_bmdp.core.protocols import (
+    END_PREDICATES,
+    Cover,
+    Environment,
+    PyTree,
+    Reward,
+    get_discount,
+)
 from jaxrl_bmdp.core.results import PolicyResult, State
 from jaxrl_bmdp.core.validation import check_cover, check_env, get_observation_spec
 from jaxrl_bmdp.io.tags import stored
@@ -35,12 +43,14 @@ class _RewardedEnvironment(struct.PyTreeNode):
 
     Attributes:
         reward: Replaces the reward of `env`, unless it is None.
+        rewards_end: Whether the step that ends an episode has a reward.
     """
 
     env: Environment
     reward: Reward | None
     start: Array
     discount_factor: ArrayLike
+    rewards_end: bool = struct.field(pytree_node=False)
 
     @property
     def horizon(self) -> int:
@@ -49,6 +59,13 @@ class _RewardedEnvironment(struct.PyTreeNode):
     @property
     def num_actions(self) -> int:
         return self.env.num_actions
+
+    def _forward_predicate(self, name: str) -> Callable[[PyTree], Array] | None:
+        predicate = getattr(self.env, name, None)
+        return predicate and (lambda state: predicate(state[-1]))
+
+    is_terminal = property(lambda self: self._forward_predicate("is_terminal"))
+    is_truncated = property(lambda self: self._forward_predicate("is_truncated"))
 
     def reset(self, key: Array) -> tuple[Array, PyTree]:
         obs, state = self.env.reset(key)
@@ -61,6 +78,9 @@ class _RewardedEnvironment(struct.PyTreeNode):
             reward, obs = jnp.asarray(self.reward(layer, obs, action, next_obs)), next_obs
             if reward.shape:
                 raise ValueError(f"reward must return a scalar, but returns shape {reward.shape}")
+        for name in () if self.rewards_end else END_PREDICATES:
+            if predicate := getattr(self.env, name, None):
+                reward = jnp.where(predicate(inner), 0, jnp.float32(reward))
         weight = jnp.where(layer < self.start, 0, self.discount_factor ** (layer - self.start))
         return next_obs, (layer + 1, obs, inner), jnp.float32(weight * reward)
 
@@ -129,13 +149,19 @@ class PSDP(Learner):
     def step(self, state: PSDPState, env: Environment) -> PSDPState:
         return self.fit_layer(state, env, get_discount(env))
 
-    def fit_layer(self, state: PSDPState, env: Environment, discount: ArrayLike) -> PSDPState:
-        """One `step`, for returns with the given `discount`."""
+    def fit_layer(
+        self, state: PSDPState, env: Environment, discount: ArrayLike, *, rewards_end: bool = True
+    ) -> PSDPState:
+        """One `step`, for returns with the given `discount`.
+
+        Args:
+            rewards_end: False gives reward 0 to the step that ends an episode.
+        """
         if self.cover is None:
             raise ValueError("PSDP has no cover; call on(env, cover) before step")
         collect_key, fit_key = derive_keys(state.key, state.episodes, (2,))
         layer = env.horizon - 1 - state.step
-        rewarded = _RewardedEnvironment(env, self.reward, layer, discount)
+        rewarded = _RewardedEnvironment(env, self.reward, layer, discount, rewards_end)
 
         # Lines 2 to 5: roll in, act uniformly, and roll out with the later layers' policies.
         batch = collect_transitions(
@@ -144,12 +170,14 @@ class PSDP(Learner):
         final, _ = rollout.advance_episodes(rewarded, state.policy, batch.after, until=env.horizon)
 
         # Lines 6 and 7: regress the return on the observation and the action, and be greedy.
-        transitions = batch.make_dataset(env.num_actions, self.num_states)
+        # The observation at a truncation is a state's, so an objective may use it.
+        untruncated = batch.replace(after=batch.after.replace(truncated=None))
+        transitions = untruncated.make_dataset(env.num_actions, self.num_states)
         fit = self.function_class.fit_values(fit_key, transitions, final.total, state.decoders)
 
         significant = self.thresholds.significant_evidence
         data = ReturnDataset.create(transitions, final.total)
-        is_informative = self._has_informative_observations(batch, data, fit.search)
+        is_informative = self._has_informative_observations(untruncated, data, fit.search)
         evidence = jnp.where(is_informative, jnp.maximum(fit.search.evidence, 2 * significant), 0)
         status = batch.flag_failures(state.status).flag_not_finite(layer, final.total)
         return state.replace(
@@ -164,7 +192,10 @@ class PSDP(Learner):
     def _has_informative_observations(
         self, batch: TransitionBatch, data: ReturnDataset, search: DecoderSearchResult
     ) -> Array:
-        """Whether the observations cluster, or predict the roll-in policy or the return."""
+        """Whether the observations cluster, or predict the roll-in policy or the return.
+
+        Episodes that end, here or earlier, count as a cluster.
+        """
         assert self.cover is not None
         significant, constant = self.thresholds.significant_evidence, jnp.zeros_like(data.labels)
         points = standardize_views(data.views)[1][0]
@@ -182,6 +213,7 @@ class PSDP(Learner):
             | (search.evidence > jnp.maximum(baseline, 0) + significant)
             | search.has_clusters[0]
             | (data.num_codes == 1)
+            | ~(batch.before.is_running & batch.after.is_running).all()
         )
 
     def metrics(self, state: PSDPState) -> dict[str, Array]:
@@ -219,7 +251,8 @@ def psdp(
         num_states: A bound on the number of latent states in one layer.
         samples: The episodes for each layer (n).
         reward: A function of `(layer, obs, action, next_obs)` that replaces the environment's
-            reward. Tasks given as a `jax.tree_util.Partial` of one function share a compilation.
+            reward, up to the step that ends the episode. Tasks given as a `jax.tree_util.Partial`
+            of one function share a compilation.
         **options: See `LearnerOptions`. The presets are "paper" and "authors". An objective trains
             the decoder on one-step transitions, in place of the returns. An exploration rule
             receives zero counts, because each layer is sampled once.

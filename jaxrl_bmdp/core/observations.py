@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
         value = self.get_value(obs)
         if isinstance(self.space, _ARRAY_SPACES):
             array = np.array(value)
-            if array.dtype.kind not in "biuf" or array.size != math.prod(self.space.shape):
+            if array.dtype.kind not in "biuf" or array.size != math.prod(self.space.shape or ()):
                 raise ValueError(
                     f"{self.name} has dtype {array.dtype} and shape {array.shape}, but "
                     f"observation_space has shape {self.space.shape}"

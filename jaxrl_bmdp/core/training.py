@@ -68,9 +68,14 @@ def train_parameters[P](
     return jax.lax.scan(apply_update, (params, training.optimizer.init(params)), batches)[0][0]
 
 
+def count_training_rows(row_count: int) -> int:
+    """The number of leading rows that `split_held_out` assigns to training."""
+    return row_count - max(1, row_count // 5)
+
+
 def split_held_out[P](data: P) -> tuple[P, P]:
     """Splits rows into the first four fifths, for training, and the rest, for validation."""
-    boundary = _count_rows(data) - max(1, _count_rows(data) // 5)
+    boundary = count_training_rows(_count_rows(data))
     training_rows = jax.tree.map(lambda leaf: leaf[:boundary], data)
     return training_rows, jax.tree.map(lambda leaf: leaf[boundary:], data)
 

@@ -18,7 +18,8 @@ from jaxrl_bmdp.representation.evidence import EPSILON, compute_log_bayes_factor
 class EncodedBatch(struct.PyTreeNode):
     """B transitions as an `Objective` receives them. Gradients flow through the encodings.
 
-    In the MusIK family an encoding is a probability vector over K = `num_states` codes.
+    In the MusIK family an encoding is a probability vector over K = `num_states` codes. If
+    episodes can end, K is one more, and the last code is that of an episode that has ended.
 
     Attributes:
         earlier: `[B, K]` the encoding of the observation at which the label was drawn.

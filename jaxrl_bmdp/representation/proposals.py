@@ -17,7 +17,7 @@ from jaxrl_bmdp.core.protocols import PyTree
 from jaxrl_bmdp.core.training import Training, split_held_out, train_parameters
 from jaxrl_bmdp.representation import moments
 from jaxrl_bmdp.representation.clustering import LinearClassifier, find_clusters, fit_kmeans
-from jaxrl_bmdp.representation.datasets import Dataset
+from jaxrl_bmdp.representation.datasets import Dataset, mask_ended
 from jaxrl_bmdp.representation.decoder import Decoder
 from jaxrl_bmdp.representation.networks import make_initializer
 from jaxrl_bmdp.representation.objectives import CheckedObjective
@@ -38,7 +38,7 @@ class DecoderCandidate(struct.PyTreeNode):
 
 def _merge_codes(objective: CheckedObjective, data: Dataset, codes: Array, view: Array) -> Array:
     """`[S]` a relabelling of one view's codes, which merges pairs while the evidence increases."""
-    size = data.num_codes
+    size = data.num_outcomes
 
     def orient_counts(counts: Array) -> Array:
         """Swaps the axis of `view` with the first."""
@@ -59,7 +59,7 @@ def _merge_codes(objective: CheckedObjective, data: Dataset, codes: Array, view:
 
     def merge_closest(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         _, mapping, counts, costs = carry
-        occupied = counts.any((1, 2))
+        occupied = counts.any((1, 2)) & (identity < data.num_codes)
         candidates = jnp.where(jnp.triu(occupied & occupied[:, None], 1), costs, jnp.inf)
         kept, dropped = jnp.divmod(jnp.argmin(candidates).astype(jnp.int32), size)
         merged = counts.at[kept].add(counts[dropped]).at[dropped].set(0)
@@ -72,7 +72,7 @@ def _merge_codes(objective: CheckedObjective, data: Dataset, codes: Array, view:
     counts, identity = orient_counts(data.count_labels(codes)), jnp.arange(size, dtype=jnp.int32)
     costs = jax.lax.map(lambda code: compute_costs(counts, code), identity)
     initial: tuple[Array, ...] = (jnp.ones((), bool), identity, counts, costs)
-    return jax.lax.while_loop(lambda carry: carry[0], merge_closest, initial)[1]
+    return jax.lax.while_loop(lambda carry: carry[0], merge_closest, initial)[1][: data.num_codes]
 
 
 def propose_clusters(
@@ -112,7 +112,9 @@ def propose_discriminants(
         view = (iteration + 1) % num_views
         points = whitened[view]
         groups = data.pair_codes(codes)[1 - view] * data.num_labels + data.labels
-        projection = moments.compute_discriminant_projection(points, groups, size * data.num_labels)
+        num_groups = data.num_outcomes * data.num_labels
+        groups = mask_ended(groups, data.get_running_mask(view), num_groups)
+        projection = moments.compute_discriminant_projection(points, groups, num_groups)
         projected = points @ projection
         cells = fit_kmeans(projected, jnp.ones(len(points)), size)(projected).argmax(-1)
         codes = set_entry(codes, view, jnp.where(recluster, cells.astype(jnp.int32), codes[view]))
@@ -147,7 +149,7 @@ def propose_networks(
         lambda scaler, view: jax.vmap(lambda obs: scaler.prepare_input(module, obs))(view)
     )
     inputs = prepare_views(template.scaler, views).swapaxes(0, 1)
-    training_rows, held_out_rows = split_held_out((inputs, data.targets))
+    training_rows, held_out_rows = split_held_out(data.select_running((inputs, data.targets)))
     init = make_initializer(module, jax.ShapeDtypeStruct(views.shape[2:], views.dtype))
     batch_key, init_key, objective_key = derive_keys(key, 0, (3,))
 
@@ -165,7 +167,7 @@ def propose_networks(
         initial = jax.vmap(optax.tree.where)(is_warm, previous.variables[0], random)
         params = (
             [take(initial, view) for view in range(len(views))],
-            objective.init(derive_keys(objective_key, restart), data.num_codes, data.num_labels),
+            objective.init(derive_keys(objective_key, restart), data.num_outcomes, data.num_labels),
         )
         params = train_parameters(batch_key, compute_loss, params, training_rows, training)
         variables = jax.tree.map(lambda *leaves: jnp.stack(leaves), *params[0])

@@ -17,7 +17,7 @@ from jaxrl_bmdp._utils.control_flow import apply_if
 from jaxrl_bmdp._utils.trees import make_stacked_zeros
 from jaxrl_bmdp.core.training import Training, split_held_out
 from jaxrl_bmdp.representation import moments, proposals
-from jaxrl_bmdp.representation.datasets import Dataset
+from jaxrl_bmdp.representation.datasets import Dataset, mask_ended
 from jaxrl_bmdp.representation.decoder import Decoder
 from jaxrl_bmdp.representation.networks import Scaler
 from jaxrl_bmdp.representation.objectives import CheckedObjective
@@ -33,7 +33,7 @@ class DecoderSearchResult(struct.PyTreeNode):
 
     Attributes:
         decoders: One for each of the V views, stacked.
-        codes: `[V, n]` their codes for the data set.
+        codes: `[V, n]` their codes for the data set. `LayerFit` has them after `mask_codes`.
         evidence: Their log Bayes factor; for trained decoders, that of the held-out rows.
         has_clusters: `[V]` whether a view has several well-separated clusters.
         diverged: Whether networks were trained and every restart diverged.
@@ -108,11 +108,19 @@ class _Selector(struct.PyTreeNode):
         """Whether the search may end after `stage`. A false negative costs only time."""
         data, significant = self.data, self.thresholds.significant_evidence
         earlier, later = data.pair_codes(best.codes)
-        contexts, sizes = earlier * data.num_codes + later, (data.num_codes**2, data.num_labels)
-        residual = jax.lax.map(
-            lambda view: moments.compute_dependence_evidence(view, contexts, data.labels, sizes),
-            whitened,
-        ).max()
+        contexts = earlier * data.num_outcomes + later
+        sizes = (data.num_outcomes**2, data.num_labels)
+
+        def test_view(inputs: tuple[Array, Array | None]) -> Array:
+            """Ended rows get a context of their own with one label, so they add no evidence."""
+            points, is_running = inputs
+            groups = (
+                mask_ended(contexts, is_running, sizes[0] - 1),
+                mask_ended(data.labels, is_running, 0),
+            )
+            return moments.compute_dependence_evidence(points, *groups, sizes)
+
+        residual = jax.lax.map(test_view, (whitened, data.is_running)).max()
         clusters_suffice = (stage == _CLUSTERS) & best.has_clusters.all() & (residual < significant)
         # The test is linear, so it cannot validate a network, or a constant code for varying data.
         is_collapsed = (jnp.ptp(best.codes, axis=1) == 0) & whitened.any((1, 2))

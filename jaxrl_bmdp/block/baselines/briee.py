@@ -11,6 +11,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl_bmdp._utils.control_flow import apply_if
+from jaxrl_bmdp._utils.imputation import impute_rows
 from jaxrl_bmdp._utils.random import derive_keys
 from jaxrl_bmdp.block.baselines.linear_values import FeatureMap
 from jaxrl_bmdp.block.baselines.lsvi import (
@@ -82,6 +83,16 @@ class Briee(LSVI):
         period = jnp.maximum(power_of_two // _GAMES_PER_DOUBLING, 1)
         return self.game.published | (step % period == 0) | (step == self.iterations)
 
+    def _select_played_rows(
+        self, data: ReplayBuffer, row_count: Array, num_actions: int
+    ) -> tuple[ReplayBuffer, Array]:
+        """Overwrites the padding in `data`. Also returns `[n]` whether a row ends its episode."""
+        is_filled = jnp.arange(self.capacity) < row_count
+        actions, is_played, continues = data.unpack_actions(is_filled, num_actions)
+        rows = data.replace(actions=actions, next_obs=impute_rows(data.next_obs, continues))
+        rows, has_ended = impute_rows((rows, ~continues), is_played)
+        return jax.vmap(optax.tree.where)(is_filled, rows, data), is_filled & has_ended
+
     def update_features(self, key: Array, state: LSVIState) -> tuple[FeatureMap, Status]:
         row_count, (horizon, num_actions) = (
             self.count_rows(state.step),
@@ -92,6 +103,7 @@ class Briee(LSVI):
             inputs: tuple[Array, SoftmaxFeatures, ReplayBuffer],
         ) -> tuple[SoftmaxFeatures, Array]:
             layer, features, data = inputs
+            data, has_ended = self._select_played_rows(data, row_count, num_actions)
             decoder, is_clustered = features.decoder, jnp.bool(False)
             if self.proposals:
                 proposal, is_clustered = self._propose_clusters(decoder, data.obs, row_count)
@@ -100,7 +112,7 @@ class Briee(LSVI):
 
             def learn_features(previous: SoftmaxFeatures) -> SoftmaxFeatures:
                 return self.game.learn_features(
-                    derive_keys(key, layer), previous, data, row_count, num_actions
+                    derive_keys(key, layer), previous, data, has_ended, row_count, num_actions
                 )
 
             features = apply_if(

@@ -40,6 +40,7 @@ def train_classifier(
     negatives = jax.random.randint(make_philox_key(key, 0), (row_count,), 0, row_count, jnp.int32)
     noise = jax.random.gumbel(make_philox_key(key, 1), (row_count, 2, size), jnp.float32)
     rows = (earlier, actions, jnp.stack([later, later[negatives]], axis=1), noise)
+    rows = data.select_running(rows, view=1)
 
     def compute_loss(params: PyTree, batch: PyTree, bottleneck: bool = True) -> Array:
         earlier, actions, pairs, noise = batch

@@ -105,7 +105,10 @@ class HomerWithPSDP(Homer):
             planner = PSDP(function_class, self.samples, self.exploration, cover, reward)
             initial = planner.init(keys[index], env).replace(step=env.horizon - goal)
             return jax.lax.fori_loop(
-                0, goal, lambda _, plan: planner.fit_layer(plan, env, discount=1.0), initial
+                0,
+                goal,
+                lambda _, plan: planner.fit_layer(plan, env, 1.0, rewards_end=False),
+                initial,
             )
 
         plans = jax.lax.map(search_policy, jnp.arange(self.num_states))

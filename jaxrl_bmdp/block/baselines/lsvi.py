@@ -28,7 +28,7 @@ from jaxrl_bmdp.block.thresholds import Thresholds
 from jaxrl_bmdp.core import driver, rollout
 from jaxrl_bmdp.core.driver import RunOptions
 from jaxrl_bmdp.core.policies import Uniform
-from jaxrl_bmdp.core.protocols import Environment, get_discount
+from jaxrl_bmdp.core.protocols import END_PREDICATES, Environment, get_discount
 from jaxrl_bmdp.core.results import PolicyResult, State
 from jaxrl_bmdp.core.status import Code, Status
 from jaxrl_bmdp.core.validation import check_env, check_size, get_observation_spec
@@ -42,12 +42,36 @@ _MAX_BUFFER_ROWS = 10_000
 
 @stored("block.replay_buffer")
 class ReplayBuffer(struct.PyTreeNode):
-    """The transitions of one layer, or of all layers stacked."""
+    """The transitions of one layer, or of all layers stacked.
+
+    Attributes:
+        actions: The action, plus A if it ended the episode, or 2A if the episode had already ended.
+            The observations of an ended episode are stored as zeros.
+    """
 
     obs: Array
     actions: Array
     rewards: Array
     next_obs: Array
+
+    @classmethod
+    def create(
+        cls, before: rollout.Episodes, actions: Array, after: rollout.Episodes, num_actions: int
+    ) -> ReplayBuffer:
+        """The rows for one step of a batch."""
+        obs, next_obs = (
+            jax.vmap(jnp.where)(each.is_running, each.obs, jnp.zeros_like(each.obs))
+            for each in (before, after)
+        )
+        actions = jnp.where(after.is_running, actions, actions + num_actions)
+        return cls(
+            obs, jnp.where(before.is_running, actions, 2 * num_actions), after.reward, next_obs
+        )
+
+    def unpack_actions(self, is_filled: Array, num_actions: int) -> tuple[Array, Array, Array]:
+        """The actions, whether each row is a step of an episode, and whether another follows it."""
+        end_counts, actions = jnp.divmod(self.actions, num_actions)
+        return actions, is_filled & (end_counts < 2), is_filled & (end_counts == 0)
 
 
 class _GreedyThenUniform(struct.PyTreeNode):
@@ -179,7 +203,7 @@ class LSVI(struct.PyTreeNode):
             before: rollout.Episodes, actions: Array, after: rollout.Episodes
         ) -> ReplayBuffer:
             indices = ((before.layer - 1) * self.batch + jnp.arange(2 * self.batch)) % size
-            return take(ReplayBuffer(before.obs, actions, after.reward, after.obs), indices)
+            return take(ReplayBuffer.create(before, actions, after, env.num_actions), indices)
 
         policy, episodes = _GreedyThenUniform(state.values), rollout.start_episodes(key, env, size)
         memory = groups * (state.step >= self.uniform_iterations)
@@ -202,8 +226,10 @@ class LSVI(struct.PyTreeNode):
         def back_up_layer(later: LinearValues, inputs: Any) -> tuple[LinearValues, Any]:
             layer, feature_map, data = inputs
             next_values = jax.vmap(lambda obs: later.compute_values(obs, horizon).max())
-            targets = data.rewards + jnp.float32(discount) * next_values(data.next_obs)
-            actions = jax.nn.one_hot(data.actions, env.num_actions, dtype="f4") * filled[:, None]
+            actions, is_played, continues = data.unpack_actions(filled, env.num_actions)
+            later_values = jnp.where(continues, next_values(data.next_obs), 0)
+            targets = data.rewards + jnp.float32(discount) * later_values
+            actions = jax.nn.one_hot(actions, env.num_actions, dtype="f4") * is_played[:, None]
             features, is_valid = jax.vmap(feature_map)(data.obs), jnp.ones((), bool)
             # Features sum to 1, so a constant can move between the targets and the weights.
             prior = (key is not None) * self.optimistic_prior * jnp.where(filled, targets, 0).max()
@@ -251,7 +277,12 @@ class LSVI(struct.PyTreeNode):
 
     @jit
     def result(self, state: LSVIState, env: Environment) -> PolicyResult:
-        features, shape = state.values.features, (self.num_states, env.num_actions, self.num_states)
+        features, size = state.values.features, self.num_states
+        shape = (
+            size,
+            env.num_actions,
+            size + any(getattr(env, name, None) for name in END_PREDICATES),
+        )
         filled = jnp.arange(self.capacity) < self.count_rows(state.step)
         separated = self.has_separated_codes(state)
 
@@ -260,10 +291,13 @@ class LSVI(struct.PyTreeNode):
             data = take(state.buffers, layer - 1)
             earlier = jax.vmap(take(features, layer - 1))(data.obs).argmax(1)
             later = jax.vmap(take(features, layer))(data.next_obs).argmax(1)
-            counts = count_occurrences(shape, earlier, data.actions, later, weights=filled)
+            actions, is_played, continues = data.unpack_actions(filled, env.num_actions)
+            later = jnp.where(continues, later, size)
+            counts = count_occurrences(shape, earlier, actions, later, weights=is_played)
             marginals = counts.sum(1) / jnp.maximum(counts.sum((1, 2)), 1)[:, None]
             log_bayes_factor = jax.vmap(compute_log_bayes_factor)(counts, marginals).sum()
             has_distinct_states = (counts.any((0, 1)).sum() > 1) & separated[layer]
+            has_distinct_states |= (filled & ~continues).any()
             return evidence.record_fit(layer, log_bayes_factor, has_distinct_states)
 
         evidence = jax.lax.fori_loop(

@@ -73,15 +73,25 @@ class MinMaxGame(struct.PyTreeNode):
         key: Array,
         previous: SoftmaxFeatures,
         data: ReplayBuffer,
+        has_ended: Array,
         row_count: Array,
         num_actions: int,
     ) -> SoftmaxFeatures:
-        """Plays the game on the first `row_count` rows of `data`."""
+        """Plays the game on the first `row_count` rows of `data`.
+
+        Args:
+            has_ended: `[n]` whether a row ends its episode. Every discriminator is 0 there.
+        """
         filled = jnp.float32(jnp.arange(len(data.obs)) < row_count)
         standardize = not self.published
         encoder = ScaledNetwork.create(self.decoder, data.obs, standardize, filled)
         discriminator = ScaledNetwork.create(self.discriminator, data.next_obs, standardize, filled)
         actions = jax.nn.one_hot(data.actions, num_actions, dtype=jnp.float32) * filled[:, None]
+
+        def discriminate(variables: PyTree, next_obs: Array, has_ended: Array) -> Array:
+            return jnp.where(
+                has_ended[:, None], 0, jnp.tanh(discriminator.apply(variables, next_obs))
+            )
 
         def compute_loss(variables: PyTree, batch: PyTree) -> Array:
             obs, actions, targets = batch
@@ -100,14 +110,14 @@ class MinMaxGame(struct.PyTreeNode):
             """A rival decoder, and the `[n, 1]` values of a discriminator that it predicts best."""
 
             def compute_negative_gap(params: PyTree, batch: PyTree) -> Array:
-                rows = (*batch[:2], jnp.tanh(discriminator.apply(params[1], batch[2])))
+                rows = (*batch[:2], discriminate(params[1], *batch[2:]))
                 return compute_loss(params[0], rows) - competes * compute_loss(incumbent, rows)
 
             keys = (make_philox_key(key, 0), make_philox_key(key, 1), derive_keys(key, 2))
             params = (encoder.init(keys[0]), discriminator.init(keys[1]))
-            rows = (data.obs, actions, data.next_obs)
+            rows = (data.obs, actions, data.next_obs, has_ended)
             rival, variables = train_on_rows(keys[2], compute_negative_gap, params, rows)
-            return rival, jnp.tanh(discriminator.apply(variables, data.next_obs))
+            return rival, discriminate(variables, *rows[2:])
 
         def minimize_error(key: Array, warm_starts: list[PyTree], targets: Array) -> PyTree:
             """The best of `training.restarts` decoders: from `warm_starts`, then random ones."""
