@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_bmdp._utils.control_flow import get_namespace, to_host
+from jaxrl_bmdp._utils.trees import make_full
 from jaxrl_bmdp.io.tags import stored
 
 _STANDARD_ERRORS = 2.5
@@ -53,7 +54,7 @@ class ReturnStatistics(struct.PyTreeNode):
     @classmethod
     def create(cls) -> ReturnStatistics:
         """The statistics of no returns."""
-        return cls(np.array([0, 0, 0, np.inf, -np.inf], np.float32))
+        return cls(make_full((5,), np.array([0, 0, 0, np.inf, -np.inf]), jnp.float32))
 
     def add_returns(self, returns: Array, mask: ArrayLike = True) -> ReturnStatistics:
         """Adds the `[B]` `returns` where `mask` is set, by Welford's update."""

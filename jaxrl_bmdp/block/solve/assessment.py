@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxrl_bmdp._utils.compilation import jit
 from jaxrl_bmdp._utils.control_flow import get_namespace, to_host
+from jaxrl_bmdp._utils.trees import make_full
 from jaxrl_bmdp.block.solve.config import SolveConfig
 from jaxrl_bmdp.block.solve.counts import TransitionCounts
 from jaxrl_bmdp.block.solve.estimation import (
@@ -51,8 +52,9 @@ class Assessment(struct.PyTreeNode):
     @classmethod
     def create(cls) -> Assessment:
         """The assessment of no data."""
-        zero, one, infinity = np.float32([0, 1, np.inf])
-        return cls(Prediction(zero, infinity, infinity, one, zero), infinity, one, np.True_)
+        zero, one, infinity = (make_full((), each, jnp.float32) for each in (0, 1, np.inf))
+        prediction = Prediction(zero, infinity, infinity, one, zero)
+        return cls(prediction, infinity, one, make_full((), True, bool))
 
 
 class PolicyValues(struct.PyTreeNode):
@@ -114,9 +116,9 @@ def _plan_pessimistically(
         means = sum_by_pair(probabilities * targets)
         squares = (targets - means.reshape(-1, 2)[model.pairs]) ** 2 + (weight * deviations) ** 2
         variances = sum_by_pair(probabilities * jnp.hstack([squares, later[:, 2:3]]))
-        optima = [weight * (rewards + deviations) + later[:, 3:4]]
-        optima += [jnp.maximum(deviations - rewards, later[:, 4:])]
-        optima = jnp.where(probabilities > 0, jnp.hstack(optima), -jnp.inf)
+        best, negated_worst = weight * (rewards + deviations), deviations - rewards
+        optima = jnp.hstack([best + later[:, 3:4], jnp.maximum(negated_worst, later[:, 4:])])
+        optima = jnp.where(probabilities > 0, optima, -jnp.inf)
         optima = jnp.full_like(means, -jnp.inf).reshape(-1, 2).at[model.pairs].max(optima)
         optima = optima.reshape(means.shape)
 

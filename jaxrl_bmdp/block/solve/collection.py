@@ -60,7 +60,7 @@ def plan_exploration(
     salt: Array,
     estimate: ModelEstimate,
     exploration: CheckedExploration,
-    layer_priority: Array,
+    layer_priority: float,
 ) -> ExplorationPlan:
     """Plans toward the nearest actions of high priority, with a random choice among near ties."""
     model, pooled, is_layered = estimate.model, estimate.pooled_visits, estimate.is_layered[:, None]

@@ -33,10 +33,9 @@ class TransitionCounts(struct.PyTreeNode):
     @classmethod
     def create(cls, horizon: int, num_actions: int, codes: int, edges: int) -> TransitionCounts:
         """Empty counts, with room for the given numbers of `codes` and `edges`."""
-        tables = (make_full((horizon, edges), 0, jnp.float32) for _ in range(3))
-        return cls(
-            KeyIndex.create(edges), make_full((codes,), 0, jnp.float32), *tables, num_actions
-        )
+        zeros = [make_full((horizon, edges), 0, jnp.float32) for _ in range(3)]
+        starts = make_full((codes,), 0, jnp.float32)
+        return cls(KeyIndex.create(edges), starts, zeros[0], zeros[1], zeros[2], num_actions)
 
     def add_steps(
         self, codes: Array, actions: Array, rewards: Array, is_terminal: Array, mask: Array

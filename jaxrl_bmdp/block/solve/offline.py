@@ -189,7 +189,7 @@ def solve_offline(
     (count, logged_horizon), observations = trajectories.actions.shape, trajectories.observations
     horizon = logged_horizon if horizon is None else check_size("horizon", horizon)
     # Every logged layer informs the shared dynamics, and the rewards of the first ones count.
-    weights = np.float32(np.arange(max(horizon, logged_horizon)) < horizon)
+    weights: Any = np.float32(np.arange(max(horizon, logged_horizon)) < horizon)
     spec = jax.ShapeDtypeStruct(observations.shape[2:], observations.dtype)
     settings = SolveSettings(
         num_states=num_states,

@@ -11,7 +11,8 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxrl_bmdp._utils.control_flow import get_namespace, is_traced, to_host
+from jaxrl_bmdp._utils.control_flow import get_namespace, is_traced
+from jaxrl_bmdp._utils.trees import make_full
 from jaxrl_bmdp.block.exploration import CheckedExploration
 from jaxrl_bmdp.block.solve.assessment import Assessment
 from jaxrl_bmdp.block.solve.buffer import ReplayBuffer
@@ -127,7 +128,8 @@ class SolveSettings(struct.PyTreeNode):
         """The state before any episode."""
         xp, limit = get_namespace((self.episodes, self.config)), self.episode_limit
         training = xp.minimum(self.config.training_episodes, limit // 2)
-        status, zero, infinity = to_host(Status.healthy()), np.int32(0), np.float32(np.inf)
+        status, zero = Status.healthy(), make_full((), 0, jnp.int32)
+        infinity, negative = (make_full((), each, jnp.float32) for each in (np.inf, -np.inf))
         schedule = Schedule(
             target=xp.int32(xp.clip(limit // 4, self.get_batch_size(0), CHUNK_SIZE)),
             next_training=xp.int32(training if self.proposals else training // 8),
@@ -145,5 +147,5 @@ class SolveSettings(struct.PyTreeNode):
             assessment=Assessment.create(),
             returns=ReturnStatistics.create(),
             uniform_returns=ReturnStatistics.create(),
-            bounds=ValueBounds(-infinity, infinity, infinity, infinity, is_measured=True),
+            bounds=ValueBounds(negative, infinity, infinity, infinity, is_measured=True),
         )

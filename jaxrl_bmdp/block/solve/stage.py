@@ -1,10 +1,9 @@
 """The episodes of one stage: plan, play until the next plan is due, count, and repeat."""
 
-import numpy as np
 from jax import Array
 
 from jaxrl_bmdp._utils.control_flow import apply_if, get_namespace, is_traced, run_while, to_host
-from jaxrl_bmdp._utils.trees import copy_arrays
+from jaxrl_bmdp._utils.trees import copy_arrays, make_full
 from jaxrl_bmdp.block.exploration import CheckedExploration
 from jaxrl_bmdp.block.solve import collection
 from jaxrl_bmdp.block.solve.buffer import count_episodes
@@ -23,7 +22,7 @@ from jaxrl_bmdp.core.status import Code
 
 def open_collection(state: SolveState) -> Collection:
     """The parts of `state` that episodes are added to. They are donated, so they are not copies."""
-    is_finite = np.ones(state.buffer.episodes.codes.shape[1], bool)
+    is_finite = make_full(state.buffer.episodes.codes.shape[1:], True, bool)
     return Collection(state.buffer, state.returns, is_finite)
 
 

@@ -86,6 +86,6 @@ def apply_warm_start(settings: SolveSettings, state: SolveState, env: Environmen
     """
     solution = settings.warm_start
     assert solution is not None
-    if solution.counts is None:
+    if solution.counts is None or not isinstance(solution.policy.encoder, Encoder):
         return _play_guided(settings, state, env, solution)
     return state.restore_tables(solution.policy.encoder, solution.counts, solution.code_examples[0])
