@@ -34,7 +34,7 @@ def solve_in_stages(key, env, **options):
     while not algorithm.is_finished(state):
         state = algorithm.step(state, env)
         if isinstance(env, jb.envs.BlockMDP):
-            policy = CodePolicy(state.tables.encoder, state.tables.assessment.plans[0])
+            policy = CodePolicy(state.tables.encoder, state.tables.plans[0])
             stages.append((int(state.episodes), policy))
     return algorithm.result(state, env), stages
 
