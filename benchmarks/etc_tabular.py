@@ -1,6 +1,5 @@
-"""Tabular Embed to Control: scores, ablations of the confidence set, and the mixture's gap."""
+"""Tabular Embed to Control: scores, an ablation of the confidence set, and the mixture's gap."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -34,7 +33,6 @@ ROWS: dict[str, tuple[Callable[[jax.Array], pomdp.Model], pomdp.Etc]] = {
     "lock": (pomdp.noisy_lock, LOCK),
     "known-reward": (pomdp.noisy_lock, LOCK.replace(reward=compute_prize_reward)),
     "zero-radius": (pomdp.noisy_lock, LOCK.replace(radius=0.0)),
-    "infinite-radius": (pomdp.noisy_lock, LOCK.replace(radius=math.inf)),
 }
 PLOTTED_ROWS = "tiger", "overcomplete", "lock"
 

@@ -84,12 +84,6 @@ def _add_environment(report: Report, name: str, env: Any) -> None:
     report.add("environment", text, environment=name, **sizes)
 
 
-def _add_value_bounds(report: Report, bounds: Any) -> None:
-    values = {name: float(getattr(bounds, name)) for name in ("lower", "upper", "optimum")}
-    text = "value from {lower:.3f} to {upper:.3f}, optimum at most {optimum:.3f}".format(**values)
-    report.add("bounds", text, value_bounds=values)
-
-
 def _add_alpha(report: Report, quality: analysis.CoverQuality) -> None:
     alpha, error = np.asarray(quality.alpha), np.asarray(quality.standard_error)
     worst = alpha.argmin()
@@ -126,8 +120,6 @@ def _run_command(learner: flags.Function, args: argparse.Namespace) -> Report:
     name = f"{args.command.name} on {args.environment}"
     bound_learner = flags.bind_options(args, name, learner, learner_key, env, **defaults)
     result = run_learner(args, report, bound_learner)
-    if hasattr(result, "value_bounds"):
-        _add_value_bounds(report, result.value_bounds)
     has_model = isinstance(env, envs.BlockMDP)
     if hasattr(result, "policy"):
         optimum = analysis.optimal_value(env) if has_model else None

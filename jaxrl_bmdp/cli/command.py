@@ -141,10 +141,16 @@ def _check_options(args: argparse.Namespace) -> None:
         args.plots.mkdir(parents=True, exist_ok=True)
 
 
+def _add_value_bounds(report: Report, bounds: Any) -> None:
+    values = {name: float(getattr(bounds, name)) for name in ("lower", "upper", "optimum")}
+    text = "value from {lower:.3f} to {upper:.3f}, optimum at most {optimum:.3f}".format(**values)
+    report.add("bounds", text, value_bounds=values)
+
+
 def run_learner[R: Result](
     args: argparse.Namespace, report: Report, learner: Callable[..., R]
 ) -> R:
-    """Calls `learner` with the requested `RunOptions`, and reports its status and cost."""
+    """Calls `learner` with the requested `RunOptions`, and reports its status, cost and bounds."""
     _check_options(args)
     log: list[dict[str, Any]] = []
     options = RunOptions(
@@ -160,6 +166,8 @@ def run_learner[R: Result](
     report.add("status", result.status.message, ok=code == Code.OK, status=status)
     report.add("episodes", f"{int(result.episodes):,}", episodes=result.episodes)
     report.add("seconds", f"{seconds:.1f}", seconds=seconds)
+    if (bounds := getattr(result, "value_bounds", None)) is not None:
+        _add_value_bounds(report, bounds)
     if args.save:
         save(args.save, result)
         report.add("saved", str(args.save), saved=str(args.save))

@@ -1,4 +1,4 @@
-"""Forward-backward and expectation maximisation (EM) on whole episodes.
+"""Forward-backward, and the E step of expectation maximization (EM), on whole episodes.
 
 There are N episodes of H actions, S states, A actions, O symbols and B reward bins. A table whose
 leading size L is H has one entry for each step, and one whose L is 1 is shared by all steps.
@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxrl_bmdp._utils.scatter import scatter_add
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.pomdp.model import Model
-from jaxrl_bmdp.pomdp.probability import TINY, einsum, normalise_rows
+from jaxrl_bmdp.pomdp.probability import TINY, einsum
 
 # The ratio of a state of probability zero is unbounded, and would overflow.
 _MAX_RATIO = 1e15
@@ -52,7 +52,7 @@ def run_forward_backward(
         transitions: `[L, A, S, S]`.
         actions: `[H, N]`.
         likelihoods: `[H + 1, N, S]` the probability or density of each step's evidence.
-        weights: `[N]` the weight of each episode in `transition_counts`.
+        weights: `[H, N]` or `[N]` the weight of each step in `transition_counts`.
     """
     transitions, layers = jnp.asarray(transitions), jnp.arange(len(actions))
     layers = jnp.minimum(layers, len(transitions) - 1)
@@ -69,8 +69,7 @@ def run_forward_backward(
         return next_prior, (prior, factor, total)
 
     def step_backward(ratio: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
-        layer, mask, prior, factor = inputs
-        belief = prior * factor * jnp.reshape(weights, (-1, 1))
+        layer, mask, belief, factor = inputs
         counts = einsum("nas,nt->ast", mask * belief[:, None], ratio) * transitions[layer]
         expected_ratio = einsum("nat,ast->ns", mask * ratio[:, None], transitions[layer])
         ratio = jnp.minimum(factor * expected_ratio, _MAX_RATIO)
@@ -82,8 +81,9 @@ def run_forward_backward(
     )
     priors, factors, totals = filtered
     last_ratio, last_total = condition_belief(last_prior, likelihoods[-1])
+    beliefs = priors * factors * jnp.asarray(weights)[..., None]
     ratios, counts = jax.lax.scan(
-        step_backward, last_ratio, (layers, action_masks, priors, factors), reverse=True
+        step_backward, last_ratio, (layers, action_masks, beliefs, factors), reverse=True
     )[1]
     return Posterior(
         log_likelihoods=jnp.log(totals).sum(0) + jnp.log(last_total),
@@ -101,14 +101,14 @@ class SymbolBatch(struct.PyTreeNode):
         actions, rewards: `[H, N]`.
         reward_bins: `[H, N]`, by which rewards are evidence about the state. With B = 1 and zeros
             here, they are not.
-        weights: `[N]`, which are 0 for padding.
+        is_live: `[H + 1, N]` whether a state is observed, and not at or after the episode's end.
     """
 
     symbols: Array
     actions: Array
     rewards: Array
     reward_bins: Array
-    weights: Array
+    is_live: Array
 
 
 @stored("pomdp.em.tables")
@@ -148,18 +148,19 @@ def infer_states(tables: Tables, batch: SymbolBatch) -> Posterior:
         return jnp.asarray(table).mT[*_index_steps(table, batch.actions), outcomes]
 
     first = jnp.asarray(tables.first_emissions).T[batch.symbols[:1]]
-    likelihoods = jnp.concatenate([first, get_likelihoods(tables.emissions, batch.symbols[1:])])
+    by_symbol = jnp.concatenate([first, get_likelihoods(tables.emissions, batch.symbols[1:])])
     by_reward = get_likelihoods(tables.reward_bins, batch.reward_bins)
-    likelihoods *= jnp.concatenate([by_reward, jnp.ones_like(first)])
+    likelihoods = by_symbol * jnp.concatenate([by_reward, jnp.ones_like(first)])
+    likelihoods = jnp.where(batch.is_live[..., None], likelihoods, 1)
     return run_forward_backward(
-        tables.start, tables.transitions, batch.actions, likelihoods, batch.weights
+        tables.start, tables.transitions, batch.actions, likelihoods, batch.is_live[1:]
     )
 
 
 def compute_expected_counts(tables: Tables, batch: SymbolBatch) -> tuple[Tables, Posterior]:
     """The E step. The counts have the shapes of `tables`, and add up over batches."""
     posterior = infer_states(tables, batch)
-    states = posterior.states * batch.weights[:, None]
+    states = posterior.states * batch.is_live[..., None]
 
     def count_outcomes(table: Array, outcomes: Array, states: Array) -> Array:
         index = *_index_steps(table, batch.actions), outcomes
@@ -177,20 +178,3 @@ def compute_expected_counts(tables: Tables, batch: SymbolBatch) -> tuple[Tables,
         rewards=scatter_add(jnp.zeros_like(tables.rewards), reward_index, weighted_rewards),
     )
     return counts, posterior
-
-
-def estimate_tables(counts: Tables, pseudocount: float = 0.1) -> Tables:
-    """The M step, with `pseudocount` spread evenly over each row."""
-    tables = jax.tree.map(lambda rows: normalise_rows(rows + pseudocount / rows.shape[-1]), counts)
-    return tables.replace(rewards=counts.rewards / (counts.reward_bins.sum(-1) + TINY))
-
-
-def run_em(
-    tables: Tables, batch: SymbolBatch, iterations: ArrayLike, pseudocount: float = 0.1
-) -> Tables:
-    """Alternates the E step and the M step, from `tables`. `iterations` may be traced."""
-
-    def update_tables(_: Array, tables: Tables) -> Tables:
-        return estimate_tables(compute_expected_counts(tables, batch)[0], pseudocount)
-
-    return jax.lax.fori_loop(0, iterations, update_tables, tables)

@@ -30,6 +30,13 @@ from jaxrl_bmdp.pomdp.probability import einsum, sample_index
 _MAX_DENSE_FILTER_ENTRIES = 2**18
 
 
+def _override_action(key: Array, action: Array, uniform_actions: Array | None) -> Array:
+    if uniform_actions is None:
+        return action
+    sampled = jax.random.randint(make_philox_key(key), (), 0, uniform_actions, jnp.int32)
+    return jnp.where(uniform_actions > 0, sampled, action)
+
+
 @stored("pomdp.policy_graph")
 class PolicyGraph(struct.PyTreeNode):
     """A policy for integer observations, whose memory is one of N nodes a layer.
@@ -37,10 +44,13 @@ class PolicyGraph(struct.PyTreeNode):
     Attributes:
         edges: `[H, N, O]` a layer's node, given the node before (at first 0) and the observation.
         actions: `[H, N]` each node's action.
+        uniform_actions: If positive, the policy instead samples uniformly among so many actions.
+            A learner sets it if it measured that to earn more.
     """
 
     edges: Array
     actions: Array
+    uniform_actions: Array | None = None
 
     @property
     def horizon(self) -> int:
@@ -52,7 +62,8 @@ class PolicyGraph(struct.PyTreeNode):
     def act(self, key: Array, memory: Array, obs: Array, layer: Array) -> tuple[Array, Array]:
         is_valid = check_indices("obs", obs, self.edges.shape[-1])
         node = jnp.asarray(self.edges)[layer, memory, jnp.reshape(obs, ()).astype(jnp.int32)]
-        return jnp.where(is_valid, jnp.asarray(self.actions)[layer, node], -1), node
+        action = _override_action(key, jnp.asarray(self.actions)[layer, node], self.uniform_actions)
+        return jnp.where(is_valid, action, -1), node
 
 
 @stored("pomdp.belief_policy")
@@ -64,11 +75,13 @@ class BeliefPolicy(struct.PyTreeNode):
     Attributes:
         vectors: `[L, N, S]` the value of each of N conditional plans, from each state.
         actions: `[L, N]` each plan's first action.
+        uniform_actions: See `PolicyGraph`.
     """
 
     model: Model
     vectors: Array
     actions: Array
+    uniform_actions: Array | None = None
 
     @property
     def horizon(self) -> int | None:
@@ -83,7 +96,8 @@ class BeliefPolicy(struct.PyTreeNode):
         belief, log_likelihood = self.model.update(*memory, obs, layer)
         vectors = self.vectors[0] if len(self.vectors) == 1 else get_layer(self.vectors, layer)
         best = einsum("ns,s->n", vectors, belief).argmax()
-        action = jnp.where(jnp.isnan(log_likelihood), -1, get_layer(self.actions, layer)[best])
+        action = _override_action(key, get_layer(self.actions, layer)[best], self.uniform_actions)
+        action = jnp.where(jnp.isnan(log_likelihood), -1, action)
         return action, (belief, action)
 
 
@@ -146,8 +160,10 @@ def _check_arguments(caller: str, model: Model, policy: Policy) -> None:
     check_policy(policy, model)
 
 
-def _compute_occupancy(model: Model, policy: PolicyGraph, slip: float) -> Array:
+def _compute_occupancy(model: Model, policy: PolicyGraph, slip: Any) -> Array:
     node_count, action_count = policy.actions.shape[-1], model.num_actions
+    if policy.uniform_actions is not None:
+        slip = jnp.where(policy.uniform_actions > 0, 1.0, slip)
 
     def advance_layer(joints: Array, layer: Array) -> tuple[Array, Array]:
         edges, actions = take((policy.edges, policy.actions), layer)

@@ -1,4 +1,4 @@
-"""Forward-backward against enumeration, EM against a known model, and the goodness-of-fit test."""
+"""Forward-backward against enumeration, and the E step against a known model."""
 
 import itertools
 
@@ -9,7 +9,6 @@ import pytest
 import jaxrl_bmdp as jb
 from jaxrl_bmdp import pomdp
 from jaxrl_bmdp.pomdp import em
-from jaxrl_bmdp.pomdp.goodness_of_fit import assess_predictions, predict_episodes
 
 
 @pytest.mark.parametrize("layer_count", [1, 3])
@@ -43,36 +42,30 @@ def test_impossible_evidence_is_ignored():
     assert np.isfinite(posterior.log_likelihoods).all()
 
 
-@pytest.fixture(scope="module")
-def tiger_episodes():
-    return jb.rollout(jax.random.key(0), pomdp.tiger(), jb.Uniform(3), episodes=4000)
+def count_tiger_episodes(is_live, padding=0):
+    """The expected counts under the true model, with `padding` added to what is not live."""
+    tiger = pomdp.tiger()
+    episodes = jb.rollout(jax.random.key(0), tiger, jb.Uniform(3), episodes=4000)
+    symbols = (episodes.observations.T + padding * ~is_live) % 2
+    rewards = episodes.rewards.T + padding * ~is_live[:-1]
+    batch = em.SymbolBatch(symbols, episodes.actions.T, rewards, np.int32(rewards > 0), is_live)
+    bins = np.eye(2)[np.int32(tiger.rewards > 0)]
+    emissions = tiger.first_emissions, tiger.emissions
+    tables = em.Tables(tiger.start, tiger.transitions, *emissions, bins, tiger.rewards)
+    return jax.jit(em.compute_expected_counts)(tables, batch)[0]
 
 
-def test_em_recovers_tiger(tiger_episodes):
-    tiger, rewards = pomdp.tiger(), tiger_episodes.rewards.T
-    symbols, actions = tiger_episodes.observations.T, tiger_episodes.actions.T
-    batch = em.SymbolBatch(symbols, actions, rewards, np.int32(rewards > 0), np.ones(4000))
-    uniform = np.full((1, 3, 2, 2), 0.5)
-    biased = uniform + np.array([[0.1, -0.1], [-0.1, 0.1]])
-    initial = em.Tables(tiger.start, biased, uniform[0, 0], biased, uniform, uniform[..., 0])
-    model = jax.jit(em.run_em)(initial, batch, 100).to_model(5)
-    np.testing.assert_allclose(model.transitions, tiger.transitions, atol=0.04)
-    np.testing.assert_allclose(model.emissions, tiger.emissions, atol=0.04)
-    np.testing.assert_allclose(model.rewards, tiger.rewards, atol=5)
+def test_the_expected_counts_under_the_true_model_reproduce_it():
+    tiger, counts = pomdp.tiger(), count_tiger_episodes(np.ones((6, 4000), bool))
+    for name in "transitions", "emissions":
+        rows = getattr(counts, name)
+        np.testing.assert_allclose(rows / rows.sum(-1)[..., None], getattr(tiger, name), atol=0.03)
+    np.testing.assert_allclose(counts.rewards / counts.reward_bins.sum(-1), tiger.rewards, atol=0.1)
 
 
-@jax.jit
-def assess_model(model, episodes, mask):
-    return assess_predictions(predict_episodes(model, episodes), episodes, 3, mask)
-
-
-def test_only_a_wrong_model_is_rejected(tiger_episodes):
-    tiger, mask = pomdp.tiger(), np.ones(4000, bool)
-    assert not assess_model(tiger, tiger_episodes, mask).is_rejected
-
-    memoryless = tiger.replace(transitions=np.full_like(tiger.transitions, 0.5))
-    assert assess_model(memoryless, tiger_episodes, mask).observation_evidence > 0
-    assert not assess_model(memoryless, tiger_episodes, np.arange(4000) < 10).is_rejected
-
-    swapped = assess_model(tiger.replace(rewards=tiger.rewards[..., ::-1]), tiger_episodes, mask)
-    assert swapped.observation_evidence < 0 < swapped.reward_evidence
+def test_nothing_is_counted_after_the_end_of_an_episode():
+    is_live = np.arange(6)[:, None] <= np.arange(4000) % 6
+    counts = count_tiger_episodes(is_live)
+    assert counts.transitions.sum() == pytest.approx(is_live[1:].sum(), rel=1e-4)
+    assert counts.reward_bins.sum() == pytest.approx(is_live[:-1].sum(), rel=1e-4)
+    jax.tree.map(np.testing.assert_array_equal, counts, count_tiger_episodes(is_live, padding=7))

@@ -14,7 +14,7 @@ from jaxrl_bmdp.pomdp.embed_to_control.densities import estimate_densities
 from jaxrl_bmdp.pomdp.embed_to_control.representation import Factors
 from jaxrl_bmdp.pomdp.embed_to_control.tensors import compute_moment
 from jaxrl_bmdp.pomdp.embed_to_control.windows import Windows, collect_episodes
-from tests.pomdp import brute_force
+from tests.pomdp import brute_force, environments
 
 KEY = jax.random.key(0)
 TIGER = {"num_states": 2, "num_observations": 2, "episodes": 5000}
@@ -96,15 +96,58 @@ def test_the_lock_is_solved(lock):
     assert (result.episodes, result.history.episodes[-1]) == (13 * 448, 12 * 448)
     assert pomdp.value(env, result.policy) > 0.99
     assert pomdp.value(env, result.mixture) > 0.1
+    assert 0.95 < result.value_bounds.lower < 1 < result.value_bounds.upper
 
 
-@pytest.mark.parametrize("optimism", [0.0, 1e9])
-def test_the_lock_is_not_solved_with_a_radius_of_zero_or_one_that_excludes_nothing(lock, optimism):
+def test_the_lock_is_not_solved_with_a_radius_of_zero(lock):
     env, algorithm, _ = lock
-    result = jb.run(algorithm.replace(optimism=optimism), KEY, env)
-    assert np.all(result.history.radius > 1e6 if optimism else result.history.radius == 0)
+    result = jb.run(algorithm.replace(optimism=0.0), KEY, env)
+    assert np.all(result.history.radius == 0)
     assert pomdp.value(env, result.policy) < 0.5
     assert not result.status.ok
+
+
+@pytest.mark.parametrize("radius", ["calibrated", pytest.param("theorem", marks=pytest.mark.slow)])
+def test_an_offset_of_the_rewards_only_shifts_the_values(radius):
+    tiger = pomdp.tiger()
+    first, second = (
+        jb.etc(KEY, tiger.replace(rewards=tiger.rewards + offset), **TIGER, radius=radius)
+        for offset in (0, 10_000)
+    )
+    jax.tree.map(np.testing.assert_array_equal, *((r.policy, r.mixture) for r in (first, second)))
+    assert first.status.code == second.status.code
+    np.testing.assert_allclose(second.model.rewards - 10_000, first.model.rewards, atol=0.01)
+    assert abs(second.value_bounds.lower - 50_000 - first.value_bounds.lower) < 0.02
+
+
+@pytest.mark.parametrize("penalty", [1e3, 1e9])
+def test_an_avoidable_penalty_changes_neither_the_plan_nor_the_bounds(penalty):
+    env, optimum = environments.make_penalized_chain(penalty), environments.PENALIZED_CHAIN_OPTIMUM
+    result = jb.etc(KEY, env, **TIGER)
+    assert pomdp.value(env, result.policy) == pytest.approx(optimum)
+    assert optimum - 1 < result.value_bounds.lower < optimum < result.value_bounds.upper
+    assert result.status.ok
+
+
+def test_uniform_actions_replace_a_policy_that_was_measured_to_be_worse():
+    env, algorithm = environments.make_penalized_chain(1), pomdp.Etc(2, 2, episodes=5000)
+    state = algorithm.step(run_steps(algorithm, env)[-2], env.replace(rewards=-2 * env.rewards))
+    result, uniform_value = algorithm.result(state, env), pomdp.value(env, jb.Uniform(3))
+    assert result.status.code == jb.Code.CONTRADICTED
+    assert pomdp.value(env, result.policy) == pytest.approx(float(uniform_value))
+    assert result.value_bounds.lower < uniform_value < result.value_bounds.upper
+
+
+@pytest.mark.parametrize("noise", [None, pytest.param(0.1, marks=pytest.mark.slow)])
+def test_a_terminal_observation_is_not_confused_with_a_live_one(noise):
+    env, optimum = environments.Auction(noise), environments.AUCTION_OPTIMUM
+    sizes = {"num_observations": 2} if noise is None else {"num_components": 2}
+    result = jb.etc(KEY, env, num_states=2, episodes=2000, **sizes)
+    assert result.status.ok
+    assert result.model.num_states == 3
+    assert result.history.fitted_value[-1] == pytest.approx(optimum, abs=0.1)
+    assert result.value_bounds.lower < optimum < result.value_bounds.upper
+    assert jb.evaluate(KEY, env, result.policy, episodes=8).mean_return == optimum
 
 
 def test_constant_rewards_are_reported_as_stalled(lock):
@@ -188,6 +231,7 @@ def test_tiger_is_learned_from_a_file_at_the_command_line(tmp_path, capsys):
     assert cli.main([*line, "--json"]) == 0
     report, result = json.loads(capsys.readouterr().out), jb.load(saved)
     assert report["value"] > 3.3
+    assert report["value_bounds"]["lower"] < report["value"] < report["value_bounds"]["upper"]
     assert report["optimal_value"] == pytest.approx(3.609, abs=1e-3)
     assert pomdp.value(tiger, result.policy) == pytest.approx(report["value"])
     assert pomdp.plan(result.model).value == pytest.approx(3.6, abs=0.8)

@@ -13,6 +13,7 @@ from matplotlib import pyplot
 import jaxrl_bmdp as jb
 from jaxrl_bmdp import cli, pomdp
 from jaxrl_bmdp.core.status import Code
+from tests.pomdp import environments
 from tests.storage.examples import interrupt_after
 
 KEY = jax.random.key(0)
@@ -43,6 +44,8 @@ def test_tiger_is_solved_with_a_stationary_model(solution):
     assert solution.status.ok
     assert solution.is_stationary
     assert solution.episodes == 992
+    assert solution.value_bounds.lower < 3.609 < solution.value_bounds.upper
+    assert (solution.model.num_states, solution.model.num_observations) == (4, 2)
     assert pomdp.value(TIGER, solution.policy) == pytest.approx(3.609, abs=0.01)
     assert pomdp.value(solution.model, solution.policy) == pytest.approx(
         float(solution.value), abs=1e-3
@@ -64,6 +67,69 @@ def test_a_model_without_memory_fails_the_test_on_fresh_episodes():
     assert result.fit_test.reward_evidence > 0
     assert result.status.code == Code.CONTRADICTED
     assert "raise num_states" in result.status.message
+
+
+def rerun_last_stage(env, last_env):
+    """The solution of a run on `env` whose last stage is played on `last_env`."""
+    algorithm = pomdp.Solve(**SIZES)
+    state = algorithm.init(KEY, env)
+    for _ in range(algorithm.num_steps(env) - 1):
+        state = algorithm.step(state, env)
+    return algorithm.result(algorithm.step(state, last_env), env)
+
+
+def test_the_bounds_are_those_of_fresh_episodes_whatever_the_model_predicts():
+    env = environments.make_penalized_chain(1)
+    result = rerun_last_stage(env, env.replace(rewards=env.rewards + 0.5))
+    assert result.value == pytest.approx(3.75, abs=0.2)
+    assert result.value_bounds.lower < 3.75 + 2.5 < result.value_bounds.upper
+    assert result.value_bounds.optimum == np.inf
+    assert result.status.code in (Code.CONTRADICTED, Code.TOO_FEW_STATES)
+
+
+def test_uniform_actions_replace_a_policy_that_was_measured_to_be_worse():
+    env = environments.make_penalized_chain(1)
+    result = rerun_last_stage(env, env.replace(rewards=-2 * env.rewards))
+    uniform_value = pomdp.value(env, jb.Uniform(3))
+    assert not result.status.ok
+    assert pomdp.value(env, result.policy) == pytest.approx(float(uniform_value))
+    assert result.value_bounds.lower < uniform_value < result.value_bounds.upper
+    evaluation = jb.evaluate(KEY, env, result.policy)
+    assert abs(evaluation.mean_return - uniform_value) < 4 * evaluation.standard_error
+
+
+@pytest.mark.parametrize("penalty", [1e3, 1e9])
+def test_an_avoidable_penalty_changes_neither_the_plan_nor_the_bounds(penalty):
+    env, optimum = environments.make_penalized_chain(penalty), environments.PENALIZED_CHAIN_OPTIMUM
+    result = pomdp.solve(KEY, env, **SIZES)
+    assert pomdp.value(env, result.policy) == pytest.approx(optimum)
+    assert optimum - 1 < result.value_bounds.lower < optimum < result.value_bounds.upper
+    assert result.status.ok
+
+
+def test_an_unobserved_lock_with_a_decoy_is_opened_more_often_than_by_uniform_actions():
+    transitions, rewards = np.tile([0.0, 1.0], (5, 3, 2, 1)), np.zeros((5, 3, 2))
+    transitions[np.arange(5), [2, 0, 1, 1, 2], 0] = [1, 0]
+    rewards[0, 0], rewards[4, 2, 0] = 0.2, 1
+    tables = {"transitions": transitions, "emissions": [[1, 0], [1, 0]], "rewards": rewards}
+    env = pomdp.make_model(start=[1, 0], **tables, horizon=5)
+    results = [pomdp.solve(jax.random.key(seed), env, **SIZES) for seed in range(3)]
+    counts = np.array([(result.buffer.episodes.rewards == 1).sum() for result in results])
+    assert counts.mean() > SIZES["episodes"] / 3**5
+    for count, result in zip(counts, results, strict=True):
+        assert count == 0 or not result.status.ok or pomdp.value(env, result.policy) == 1
+
+
+def test_a_terminal_observation_is_not_confused_with_a_live_one():
+    env, optimum = environments.Auction(), environments.AUCTION_OPTIMUM
+    result = pomdp.solve(KEY, env, **SIZES)
+    assert result.status.ok
+    assert (result.state_count, result.model.num_states) == (2, 5)
+    assert result.value == pytest.approx(optimum, abs=0.03)
+    assert result.value_bounds.lower < optimum < result.value_bounds.upper
+    assert jb.evaluate(KEY, env, result.policy, episodes=8).mean_return == optimum
+    warm_state = jax.eval_shape(pomdp.Solve(**SIZES, warm_start=result).init, KEY, env)
+    assert warm_state.search.selected.counts.emissions.shape == (1, 3, 8, 2)
 
 
 def test_a_run_that_found_no_reward_is_not_ok():
@@ -148,6 +214,7 @@ def test_the_command_reports_the_model_and_writes_plots(capsys, tmp_path):
     line = f"pomdp-solve tiger --episodes 1000 --num-states 4 --json --plots {tmp_path}"
     assert cli.main(line.split()) == 0
     report = json.loads(capsys.readouterr().out)
+    assert report["value_bounds"]["lower"] < 3.609 < report["value_bounds"]["upper"]
     assert 2 <= report["learned_states"] <= 4
     assert abs(report["mean_return"] - 3.6) < 4 * report["standard_error"]
     assert {path.name for path in tmp_path.iterdir()} == {"learning-curves.png", "model.png"}

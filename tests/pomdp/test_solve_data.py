@@ -1,13 +1,14 @@
 """The buffer and the encoders of `pomdp.solve`."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxrl_bmdp as jb
 from jaxrl_bmdp import pomdp
+from jaxrl_bmdp.pomdp.measurement import RewardScale
 from jaxrl_bmdp.pomdp.solve.buffer import Buffer
 from jaxrl_bmdp.pomdp.solve.encoding import SymbolEncoder, assign_reward_bins, encode_observations
+from jaxrl_bmdp.pomdp.termination import merge_end_flags
 
 KEY = jax.random.key(0)
 
@@ -19,23 +20,28 @@ def make_buffer(observations, rewards, count):
 
 
 def test_the_folds_partition_the_filled_rows():
-    @jax.jit
-    def count_rows(buffer):
-        def count_chunk(chunk):
-            return jnp.zeros(200).at[jnp.int32(chunk.rewards[0])].add(chunk.weights)
-
-        return [data.sum_chunks(count_chunk, 1, 100) for data in buffer.split_folds()]
+    def count_rows(data):
+        chunks = jax.jit(jax.vmap(data.get_chunk))(1 + np.arange(data.chunk_count, dtype=np.int32))
+        return np.bincount(np.int32(chunks.rewards[:, 0][chunks.is_live[:, 0]]), minlength=200)
 
     rows = np.arange(200)
-    training, held_out = count_rows(make_buffer(np.zeros((200, 2)), rows[:, None], 173))
+    buffer = make_buffer(np.zeros((200, 2)), rows[:, None], 173)
+    training, held_out = map(count_rows, buffer.select_all(RewardScale(0, 1, 0, 0)).split_folds())
     np.testing.assert_array_equal(training + held_out, rows < 173)
     np.testing.assert_array_equal(held_out, (rows < 173) & (rows % 5 == 4))
 
 
 def test_distinct_rewards_get_distinct_bins_at_any_scale():
     rewards = np.array([0, 0, 0.01, -1000, 0, 0.01, 5])[:, None]
-    bins = jax.jit(assign_reward_bins)(make_buffer(np.zeros((7, 2)), rewards, 6), 3)
+    bins = jax.jit(assign_reward_bins)(make_buffer(np.zeros((7, 2)), rewards, 6), -np.inf, 3)
     np.testing.assert_array_equal(bins[:6] == bins[:6].T, rewards[:6] == rewards[:6].T)
+
+
+def test_truncation_ends_an_episode_only_before_the_horizon():
+    zeros, terminated = np.zeros((3, 3)), np.array([[0, 1, 0], [0, 0, 0], [0, 0, 0]], bool)
+    episodes = jb.Trajectories(zeros, zeros, zeros, terminated, lengths=np.array([2, 1, 3]))
+    merged = jax.jit(merge_end_flags)(episodes, episodes)
+    np.testing.assert_array_equal(merged.terminated, [[0, 1, 1], [1, 1, 1], [0, 0, 0]])
 
 
 def test_images_are_matched_exactly_and_clustered_once_they_are_too_many():

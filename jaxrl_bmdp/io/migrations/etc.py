@@ -49,11 +49,14 @@ def _read_state_fields(old: SavedCheckpoint) -> dict[str, Any]:
         basis = build(Node("pomdp.gaussians", {"means": 0, "scales": 0}))
         model = model.replace(basis=basis)
         policy = policy.replace(model=model)
-    names = "key", "step", "episodes", "status", "data"
+    names = "key", "step", "episodes", "status"
     templates = {name: getattr(initial, name) for name in names} | {
+        "data": initial.data.replace(terminated=None),
         "fits": (model, *(0 for _ in _FIT_ARRAYS)),
         "ranges": (0,) * _RANGE_ARRAY_COUNT,
-        "confidence": initial.confidence.replace(partition=basis),
+        "confidence": initial.confidence.replace(
+            partition=basis, reward_origin=None, reward_floor=None
+        ),
         "policy": policy,
         "optimists": policy,
         "history": initial.history,
@@ -63,12 +66,29 @@ def _read_state_fields(old: SavedCheckpoint) -> dict[str, Any]:
     return fields | {"fits": dict(zip(("model", *_FIT_ARRAYS), fields["fits"], strict=True))}
 
 
+def _add_version_3_fields(state: Any, initial: Any) -> Any:
+    """Earlier versions neither shifted nor clipped rewards. A finished run has no value bounds."""
+    names = "reward_origin", "reward_floor"
+    limits = {name: getattr(initial.confidence, name) for name in names}
+    is_finished = state.step > len(state.history.iterations)
+    return state.replace(
+        confidence=state.confidence.replace(**limits),
+        value_bounds=None if is_finished else initial.value_bounds,
+        is_worse_than_uniform=initial.is_worse_than_uniform,
+    )
+
+
+def _convert_version_2_checkpoint(old: SavedCheckpoint) -> Any:
+    return _add_version_3_fields(build(old.state, like=old.initial_state), old.initial_state)
+
+
 def _convert_checkpoint(old: SavedCheckpoint) -> Any:
     """Keeps the episodes. An unfinished low-rank run trains its networks on them from scratch."""
     # Version 1 ran at discount 1 whatever the model stored, so that discount is accepted too.
     if old.current_settings.get("env.discount") == "1.0":
         old.drop_setting("env.discount")
     initial, state = old.initial_state, build(_convert_state(_read_state_fields(old)))
+    state = _add_version_3_fields(state, initial)
     if state.step > len(state.history.iterations):
         return state
     schedule = {name: getattr(initial.history, name) for name in ("episodes", "iterations")}
@@ -76,7 +96,8 @@ def _convert_checkpoint(old: SavedCheckpoint) -> Any:
         return state.replace(history=state.history.replace(**schedule))
     # The policies of the completed rounds are lost, so those rounds get no weight in the mixture.
     schedule["iterations"] *= jnp.arange(len(state.history.iterations)) >= state.step
-    kept = {name: getattr(state, name) for name in ("key", "step", "episodes", "status", "data")}
+    kept = {name: getattr(state, name) for name in ("key", "step", "episodes", "status")}
+    kept["data"] = state.data.replace(terminated=initial.data.terminated)
     return initial.replace(**kept, history=state.history.replace(**schedule))
 
 
@@ -104,4 +125,4 @@ CHECKPOINTS: CheckpointTable = {"Etc": _convert_checkpoint}
 
 VERSION_2_CLASSES: ClassTable = {}
 
-VERSION_2_CHECKPOINTS: CheckpointTable = {}
+VERSION_2_CHECKPOINTS: CheckpointTable = {"pomdp.etc.algorithm": _convert_version_2_checkpoint}

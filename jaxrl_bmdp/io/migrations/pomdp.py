@@ -1,9 +1,9 @@
-"""Version-1 conversions for POMDP models, plans and policies."""
+"""Conversions for POMDP models, plans and policies, and for `pomdp.solve`."""
 
 import math
 from typing import Any
 
-from jaxrl_bmdp.io.migrations.tables import CheckpointTable, ClassTable
+from jaxrl_bmdp.io.migrations.tables import CheckpointTable, ClassTable, rename_fields
 from jaxrl_bmdp.io.nodes import Node
 
 
@@ -32,6 +32,17 @@ CLASSES: ClassTable = {
     "Mixture(policies, weights)": "pomdp.mixture",
 }
 
-VERSION_2_CLASSES: ClassTable = {}
+_REMOVED_THRESHOLDS = (
+    "random_actions step_size search_chunks search_states refit_iterations refit_chunks "
+    "final_iterations final_chunks persistence merge_chunks shared_bonus early_episodes "
+    "search_entries stage_growth max_test_episodes reward_bins points final_points"
+)
+
+VERSION_2_CLASSES: ClassTable = {
+    "pomdp.solve.config": rename_fields(
+        "pomdp.solve.config", **dict.fromkeys(_REMOVED_THRESHOLDS.split())
+    ),
+    "pomdp.fit_test_config": rename_fields("pomdp.fit_test_config", max_lag=None),
+}
 
 VERSION_2_CHECKPOINTS: CheckpointTable = {}

@@ -15,8 +15,9 @@ from jax import Array
 from jaxrl_bmdp._utils.compilation import jit
 from jaxrl_bmdp._utils.random import derive_keys
 from jaxrl_bmdp._utils.trees import set_entry, take
+from jaxrl_bmdp.core.measurement import ValueBounds
 from jaxrl_bmdp.core.protocols import Environment, get_discount
-from jaxrl_bmdp.core.status import Code, Status
+from jaxrl_bmdp.core.status import Code
 from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.core.validation import get_observation_spec
 from jaxrl_bmdp.io.tags import stored
@@ -34,6 +35,7 @@ from jaxrl_bmdp.pomdp.embed_to_control.windows import Windows, collect_episodes
 from jaxrl_bmdp.pomdp.model import check_discount
 from jaxrl_bmdp.pomdp.planning.finite_horizon import init_vectors
 from jaxrl_bmdp.pomdp.policies import Mixture
+from jaxrl_bmdp.pomdp.termination import can_end_early, merge_end_flags, replace_ended_observations
 
 _GROWTH_FACTOR = 1.2
 _MAX_GROWTH_STEPS = 30
@@ -42,6 +44,10 @@ _MAX_GROWTH_STEPS = 30
 def has_real_observations(env: Environment) -> bool:
     """Whether `env` needs the low-rank algorithm, and not the tabular one."""
     return jnp.issubdtype(get_observation_spec(env).dtype, jnp.floating)
+
+
+def _make_infinite_bounds() -> ValueBounds:
+    return ValueBounds(*jnp.float32([-jnp.inf, jnp.inf, jnp.inf, jnp.inf]), is_measured=True)
 
 
 @stored("pomdp.etc.algorithm")
@@ -86,12 +92,12 @@ class Etc(struct.PyTreeNode):
     def num_steps(self, env: Environment) -> int:
         return len(self.schedule(env)) + 1
 
-    def _get_model_class(self, env: Environment, discount: float) -> Any:
+    def _get_model_class(self, env: Environment, discount: float, can_end: bool) -> Any:
         windows, spec = self.get_windows(env), get_observation_spec(env)
         if has_real_observations(env):
             spec = jax.ShapeDtypeStruct(spec.shape, jnp.float32)
-            return LowRankClass(self.networks, windows, self.num_states, spec, discount)
-        return TabularClass(windows, self.num_states, discount)
+            return LowRankClass(self.networks, windows, self.num_states, spec, discount, can_end)
+        return TabularClass(windows, self.num_states, discount, can_end)
 
     def init(self, key: Array, env: Environment) -> EtcState:
         # A model's discount is static, while an environment may hold its own as a leaf.
@@ -99,8 +105,9 @@ class Etc(struct.PyTreeNode):
 
     @jit(static_argnums=3)
     def _init(self, key: Array, env: Environment, discount: float) -> EtcState:
-        windows, horizon = self.get_windows(env), env.horizon
-        model_class = self._get_model_class(env, discount)
+        horizon, can_end = env.horizon, can_end_early(env)
+        windows = self.get_windows(env).replace(num_symbols=self.num_symbols + can_end)
+        model_class = self._get_model_class(env, discount, can_end)
         fit = model_class.make_empty_fit()
         representation = model_class.get_representation(fit)
         model, capacity = representation.model, self.episodes // windows.count * windows.count
@@ -109,6 +116,7 @@ class Etc(struct.PyTreeNode):
             jnp.zeros(obs_shape, jnp.int32 if model.basis is None else jnp.float32),
             jnp.zeros((capacity, horizon), jnp.int32),
             jnp.zeros((capacity, horizon), jnp.float32),
+            jnp.zeros((capacity, horizon), bool) if can_end else None,
         )
         limits = Losses(*(jnp.full(size, jnp.inf, float) for size in (1, horizon, horizon)))
         policy = init_vectors(model, self.config.belief_points).get_policy(model)
@@ -125,10 +133,13 @@ class Etc(struct.PyTreeNode):
                 model.basis,
                 windows,
                 self.config.rank_tolerance,
+                *jnp.float32([0, -jnp.inf]),
             ),
             policy=policy,
             optimistic_policies=jax.vmap(lambda _: policy)(iterations),
             history=History(iterations * windows.count, iterations, *metrics),
+            value_bounds=_make_infinite_bounds(),
+            is_worse_than_uniform=jnp.zeros((), bool),
         )
 
     @jit
@@ -137,35 +148,51 @@ class Etc(struct.PyTreeNode):
         is_test = state.step == self.num_steps(env) - 1
         # Lines 3 to 8: force every window of actions after the last optimistic policy.
         state = self._collect_iterations(collection_key, state, env, is_test)
+        window_count = self.get_windows(env).count
+        origin = rewards.choose_origin(state.data, window_count)
+        data = state.data.replace(rewards=state.data.rewards - origin)
+        sample_size = max(min(self.config.max_test_episodes, len(data.actions)), window_count)
+        scale = rewards.measure_rewards(
+            key, data, state.episodes, sample_size, state.policy, env.num_actions
+        )
         state = jax.lax.cond(
             is_test,
-            lambda: state.replace(status=self._test_result(state, env)),
-            lambda: self._update_policies(update_key, state, env),
+            lambda: validation.assess_result(
+                state, scale, origin, self.schedule(env)[-1], self.config
+            ),
+            lambda: self._update_policies(update_key, state, origin, scale.floor, env),
         )
         return state.replace(key=key, step=state.step + 1)
 
-    def _update_policies(self, key: Array, state: EtcState, env: Environment) -> EtcState:
+    def _update_policies(
+        self, key: Array, state: EtcState, origin: Array, floor: Array, env: Environment
+    ) -> EtcState:
         fit_key, oracle_key = derive_keys(key, 0, (2,))
-        windows, index, data = self.get_windows(env), state.step, state.data
-        iterations = state.history.iterations[index]
-        model_class = self._get_model_class(env, state.representation.model.discount)
+        windows, index, data = state.confidence.windows, state.step, state.data
+        iterations, can_end = state.history.iterations[index], data.terminated is not None
+        model_class = self._get_model_class(env, state.representation.model.discount, can_end)
+        data = data.replace(rewards=jnp.maximum(data.rewards - origin, floor))
         dataset = Dataset.create(data, state.episodes, env.num_actions, self.reward is None)
 
         # The maximum-likelihood model calibrates the radius, and is where the search starts.
         fit = model_class.refit(fit_key, state.fit, dataset)
         representation = model_class.get_representation(fit)
         space = model_class.make_search_space(fit, representation.model)
-        space = self._add_rewards(space, dataset, env)
+        space = self._add_rewards(space, dataset, origin, env)
         model, basis = space.fitted, space.fitted.basis
 
         # Lines 9 to 12: estimate the densities of the windows, and from them the confidence set.
+        end_observation = windows.num_symbols - 1 if basis is None else basis.flat[0][-1]
+        data = replace_ended_observations(data, end_observation)
         estimates = estimate_densities(oracle_key, data, iterations, windows, basis, self.oracle)
-        confidence = state.confidence.replace(estimates=take(estimates, 0), partition=basis)
+        confidence = state.confidence.replace(
+            estimates=take(estimates, 0), partition=basis, reward_origin=origin, reward_floor=floor
+        )
         losses, inverse_norms = confidence.compute_fitted_terms(
             model, representation.psi, estimates
         )
         fitted_terms = take((losses, inverse_norms), 0)
-        limits = self._compute_radius(*fitted_terms, iterations, dataset.reward_unit, env)
+        limits = self._compute_radius(*fitted_terms, iterations, dataset, env)
         confidence = confidence.replace(radius=limits)
 
         # Line 13: plan on the model of highest value in the set.
@@ -180,13 +207,16 @@ class Etc(struct.PyTreeNode):
         )
         is_misfit &= is_last_round
         status = state.status.flag(~jnp.isfinite(loss), Code.DIVERGED, -1)
-        values = fitted.plan.value, optimistic.plan.value
+        offset = origin * rewards.sum_discounts(model)
+        values = fitted.plan.value + offset, optimistic.plan.value + offset
         entry = History(state.episodes, iterations, loss, noise, limits.bellman.max(), *values)
         policy = optimistic.plan.get_policy(optimistic.model)
         return state.replace(
             status=status.flag(is_misfit, Code.WINDOW_TOO_SHORT, losses.bellman[1].argmax()),
             fit=fit,
-            representation=representation.replace(model=model),
+            representation=representation.replace(
+                model=model.replace(rewards=model.rewards + origin)
+            ),
             confidence=confidence,
             policy=fitted.plan.get_policy(model),
             optimistic_policies=set_entry(state.optimistic_policies, index, policy),
@@ -206,12 +236,13 @@ class Etc(struct.PyTreeNode):
         def run_iteration(iteration: Array, data: Trajectories) -> Trajectories:
             iteration_key = derive_keys(key, iteration)
             episodes = collect_episodes(iteration_key, env, roll_in, windows, indices, uses_roll_in)
+            episodes = rewards.relabel_rewards(episodes, self.reward, get_observation_spec(env))
             return jax.tree.map(
                 lambda buffer, rows: jax.lax.dynamic_update_slice_in_dim(
                     buffer, rows.astype(buffer.dtype), iteration * windows.count, 0
                 ),
                 data,
-                rewards.relabel_rewards(episodes, self.reward, get_observation_spec(env)),
+                merge_end_flags(episodes, data),
             )
 
         stop = jnp.append(state.history.iterations, self.episodes // windows.count)[state.step]
@@ -219,27 +250,35 @@ class Etc(struct.PyTreeNode):
         status = validation.check_episodes(state.status, data, self.num_symbols)
         return state.replace(data=data, episodes=stop * windows.count, status=status)
 
-    def _get_known_reward(self, env: Environment) -> rewards.RewardFunction | None:
+    def _get_known_reward(
+        self, dataset: Dataset, env: Environment
+    ) -> rewards.RewardFunction | None:
         """The function from which every model's rewards follow, if there is one.
 
         A learned density has no mass far from the data, so with real observations the search must
-        raise the rewards themselves.
+        raise the rewards themselves. So it must if the end symbol replaces terminal observations.
         """
-        return None if has_real_observations(env) else self.reward
+        is_known = not has_real_observations(env) and dataset.episodes.terminated is None
+        return self.reward if is_known else None
 
     def _add_rewards(
-        self, space: search.SearchSpace, dataset: Dataset, env: Environment
+        self, space: search.SearchSpace, dataset: Dataset, origin: Array, env: Environment
     ) -> search.SearchSpace:
-        if reward := self._get_known_reward(env):
+        if reward := self._get_known_reward(dataset, env):
             symbols, spec = jnp.arange(self.num_symbols)[:, None], get_observation_spec(env)
-            return rewards.add_known_rewards(space, rewards.compute_rewards(reward, symbols, spec))
+            symbol_rewards = rewards.compute_rewards(reward, symbols, spec)
+            return rewards.add_known_rewards(space, symbol_rewards - origin)
         limit = dataset.max_rewards.max() + self.config.reward_headroom * dataset.reward_span
-        return rewards.add_reward_offsets(space, limit)
+        live_count = space.fitted.num_states - (dataset.episodes.terminated is not None)
+        # An end state keeps its reward of 0.
+        is_live = jnp.arange(space.fitted.num_states) < live_count
+        return rewards.add_reward_offsets(space, limit * is_live)
 
     def _compute_radius(
-        self, fitted: Losses, norms: Array, iterations: Array, reward_unit: Array, env: Environment
+        self, fitted: Losses, norms: Array, iterations: Array, dataset: Dataset, env: Environment
     ) -> Losses:
         windows, beta = self.get_windows(env), cast(Any, self.radius)
+        reward_unit = dataset.reward_span
         if self.radius == "theorem":
             total, is_tabular = self.schedule(env)[-1], not has_real_observations(env)
             beta = radius.compute_theorem_constant(windows, norms.max(), total, is_tabular)
@@ -248,15 +287,9 @@ class Etc(struct.PyTreeNode):
         else:
             limits = radius.make_constant_radius(fitted, iterations, reward_unit, beta)
         limits = radius.scale_slack(limits, fitted, self.optimism)
-        if self._get_known_reward(env):
+        if self._get_known_reward(dataset, env):
             return limits.replace(reward=jnp.full_like(limits.reward, jnp.inf))
         return limits
-
-    def _test_result(self, state: EtcState, env: Environment) -> Status:
-        model, training_iterations = state.representation.model, self.schedule(env)[-1]
-        return validation.assess_result(
-            state.status, model, state.data, training_iterations, self.get_windows(env), self.config
-        )
 
     def metrics(self, state: EtcState) -> dict[str, Array]:
         latest = take(state.history, jnp.minimum(state.step, len(state.history.loss)) - 1)
@@ -268,14 +301,16 @@ class Etc(struct.PyTreeNode):
         """The result so far, in float32. Each round's policy is weighted by its iterations."""
         iterations, representation = state.history.iterations, state.representation
         weights = jnp.diff(iterations, prepend=0) * (jnp.arange(len(iterations)) < state.step)
+        uniform_actions = jnp.int32(state.is_worse_than_uniform * env.num_actions)
         result = EtcResult(
             episodes=state.episodes,
             status=state.status,
-            policy=state.policy,
+            policy=state.policy.replace(uniform_actions=uniform_actions),
             mixture=Mixture(state.optimistic_policies, weights / jnp.maximum(weights.sum(), 1)),
             model=representation.model,
             history=state.history,
             representation=representation,
+            value_bounds=state.value_bounds,
         )
         return jax.tree.map(
             lambda leaf: leaf.astype(jnp.float32) if leaf.dtype.kind == "f" else leaf, result

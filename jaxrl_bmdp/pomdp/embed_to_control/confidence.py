@@ -59,6 +59,8 @@ class ConfidenceSet(struct.PyTreeNode):
     Attributes:
         partition: For real observations, the densities over whose soft cells L1 norms are taken.
         rank_tolerance: See `EtcConfig`.
+        reward_origin: The reward from which those in `estimates` are measured.
+        reward_floor: The bound at which they were then clipped; see `RewardScale`.
     """
 
     estimates: Estimates
@@ -66,6 +68,8 @@ class ConfidenceSet(struct.PyTreeNode):
     partition: Basis | None
     windows: Windows
     rank_tolerance: float = struct.field(pytree_node=False, default=EtcConfig.rank_tolerance)
+    reward_origin: Array | float = 0.0
+    reward_floor: Array | float = -jnp.inf
 
     def discretise_model(self, model: Model) -> Model:
         """The model that emits the cells of `partition` instead of real observations."""
@@ -74,7 +78,10 @@ class ConfidenceSet(struct.PyTreeNode):
         return model.seen_through(model.basis.overlap(self.partition))
 
     def compute_residual_norms(self, model: Model, psi: Array | None) -> tuple[Losses, Array]:
-        """The losses of a discretised `model` by action sequence, and its `[H, A]` norms of U†."""
+        """The losses of a discretised `model` by action sequence, and its `[H, A]` norms of U†.
+
+        Its rewards must be measured from `reward_origin`.
+        """
         windows, symbol_count = self.windows, self.windows.num_symbols
         future, past = windows.future, windows.past
 
@@ -131,6 +138,9 @@ class ConfidenceSet(struct.PyTreeNode):
             raise ValueError(
                 f"model has (horizon, actions, observations) = {sizes}, but the data {expected}"
             )
+        model = model.replace(
+            rewards=jnp.maximum(model.rewards - self.reward_origin, self.reward_floor)
+        )
         return self.compute_residual_norms(model, psi)[0].maximise_over_actions()
 
     def contains(self, model: Model, psi: Array | None = None) -> Array:

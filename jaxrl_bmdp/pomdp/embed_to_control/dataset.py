@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxrl_bmdp._utils.trees import make_stacked_zeros, take
 from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.pomdp.probability import TINY
+from jaxrl_bmdp.pomdp.termination import get_live_mask, shift_ending_bins
 
 REWARD_BIN_COUNT = 8
 BATCH_SIZE = 512
@@ -48,31 +49,25 @@ class Dataset(struct.PyTreeNode):
 
     @property
     def reward_span(self) -> Array:
-        """The range of all rewards. If they are all equal, their magnitude, or else 1."""
+        """The range of all rewards, or 1 if they are all equal."""
         span = self.max_rewards.max() - self.min_rewards.min()
-        magnitude = jnp.abs(self.max_rewards).max()
-        return jnp.where(span > 0, span, jnp.where(magnitude > 0, magnitude, 1))
-
-    @property
-    def reward_unit(self) -> Array:
-        """The scale of the reward term: the larger of the rewards' range and magnitude."""
-        extremes = jnp.stack([self.min_rewards, self.max_rewards])
-        return jnp.maximum(self.reward_span, jnp.abs(extremes).max())
+        return jnp.where(span > 0, span, 1)
 
     @property
     def batch_count(self) -> Array:
         return -(-self.size // BATCH_SIZE)
 
     def compute_reward_bins(self, batch: Trajectories) -> Array:
-        """The histogram bin of each reward, within the range of its action."""
+        """The bin of each reward within the range of its action, shifted if the episode ends."""
         low, high = self.min_rewards[batch.actions], self.max_rewards[batch.actions]
         bins = jnp.rint((batch.rewards - low) / (high - low + TINY) * (REWARD_BIN_COUNT - 1))
-        return jnp.clip(bins, 0, REWARD_BIN_COUNT - 1).astype(int) * self.has_reward_evidence
+        bins = jnp.clip(bins, 0, REWARD_BIN_COUNT - 1).astype(int) * self.has_reward_evidence
+        return shift_ending_bins(bins, batch, REWARD_BIN_COUNT)
 
     def sum_batches[T](
         self, function: Callable[[Trajectories, Array], T], batch_count: ArrayLike
     ) -> T:
-        """Sums `function(batch, weights)` over disjoint batches. Padding has weight 0.
+        """Sums `function(batch, is_live)` over disjoint batches, with the mask of `SymbolBatch`.
 
         Every batch is spread over the whole dataset, so the first few are a representative sample.
         """
@@ -80,7 +75,8 @@ class Dataset(struct.PyTreeNode):
 
         def apply_to_batch(index: ArrayLike) -> T:
             rows = (index + positions) % self.batch_count + self.batch_count * positions
-            return function(take(self.episodes, rows % self.size), (rows < self.size).astype(float))
+            batch = take(self.episodes, rows % self.size)
+            return function(batch, get_live_mask(batch).T & (rows < self.size))
 
         def add_batch(index: Array, total: T) -> T:
             return jax.tree.map(jnp.add, total, apply_to_batch(index))

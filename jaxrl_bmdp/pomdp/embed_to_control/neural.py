@@ -24,6 +24,12 @@ from jaxrl_bmdp.pomdp.embed_to_control.shrinkage import estimate_rewards
 from jaxrl_bmdp.pomdp.embed_to_control.windows import Windows
 from jaxrl_bmdp.pomdp.model import Model
 from jaxrl_bmdp.pomdp.probability import TINY, einsum
+from jaxrl_bmdp.pomdp.termination import (
+    append_end_entry,
+    append_end_state,
+    compute_end_probabilities,
+    get_live_mask,
+)
 from jaxrl_bmdp.representation.networks import Scaler, make_initializer
 
 _REFERENCE_EPISODES = 1024
@@ -57,13 +63,14 @@ class LowRankFit(struct.PyTreeNode):
 
 
 class LowRankClass(struct.PyTreeNode):
-    """The models of rank `rank` that `networks` can represent."""
+    """The models of rank `rank` that `networks` can represent, with an end state if `can_end`."""
 
     networks: Networks
     windows: Windows
     rank: int = struct.field(pytree_node=False)
     spec: jax.ShapeDtypeStruct = struct.field(pytree_node=False)
     discount: float = struct.field(pytree_node=False)
+    can_end: bool = struct.field(pytree_node=False)
 
     def make_empty_fit(self) -> LowRankFit:
         """Zeros. The first call of `refit` replaces them."""
@@ -90,7 +97,8 @@ class LowRankClass(struct.PyTreeNode):
             log_normalisers=jnp.zeros(rows[2], jnp.float32),
             samples=samples,
         )
-        reward_bins = jnp.full((*rows, REWARD_BIN_COUNT), 1 / REWARD_BIN_COUNT, float)
+        bin_count = REWARD_BIN_COUNT * (1 + self.can_end)
+        reward_bins = jnp.full((*rows, bin_count), 1 / bin_count, float)
         return LowRankFit(dynamics, basis, reward_bins, jnp.zeros(rows), jnp.zeros(()))
 
     def _compute_dynamics(self, dynamics: PyTree) -> tuple[Array, Array, Factors]:
@@ -124,6 +132,10 @@ class LowRankClass(struct.PyTreeNode):
         emissions = jnp.tile(identity, (1, windows.num_actions, 1, 1))
         tables = start, transitions, emissions, identity, fit.rewards
         model = Model(*tables, fit.basis, windows.horizon, self.discount)
+        if self.can_end:
+            ending = compute_end_probabilities(fit.reward_bins)
+            model = append_end_state(model, ending)
+            factors = Factors(append_end_entry(factors.phi, ending), append_end_entry(factors.psi))
         return Representation(model, factors, windows.future)
 
     def make_search_space(self, fit: LowRankFit, fitted: Model) -> SearchSpace:
@@ -131,8 +143,9 @@ class LowRankClass(struct.PyTreeNode):
 
         def build_model(offsets: PyTree, step_size: Array) -> tuple[Model, Array]:
             dynamics = optax.tree.add_scale(fit.dynamics, _OFFSET_SCALE * step_size, offsets)
-            start, transitions, factors = self._compute_dynamics(dynamics)
-            return fitted.replace(start=start, transitions=transitions), factors.psi
+            shifted = self.get_representation(fit.replace(dynamics=dynamics))
+            start, transitions = shifted.model.start, shifted.model.transitions
+            return fitted.replace(start=start, transitions=transitions), shifted.psi
 
         return SearchSpace(fitted, optax.tree.zeros_like(fit.dynamics), build_model)
 
@@ -140,6 +153,11 @@ class LowRankClass(struct.PyTreeNode):
         """Continues training `fit`, and replaces it if a new start reaches a higher likelihood."""
         rows = jax.random.randint(make_philox_key(key), (_REFERENCE_EPISODES,), 0, dataset.size)
         reference = dataset.episodes.observations[rows].reshape(-1, *self.spec.shape)
+        if self.can_end:
+            is_live = get_live_mask(dataset.episodes)[rows].ravel()
+            reference = jax.random.choice(
+                make_philox_key(key, 1), reference, is_live.shape, p=1.0 * is_live
+            )
         is_trained = fit.score > -jnp.inf
         scaler = optax.tree.where(is_trained, fit.basis.scaler, Scaler.fit(reference))
 
@@ -166,12 +184,13 @@ class LowRankClass(struct.PyTreeNode):
             start, transitions, factors = self._compute_dynamics(parameters[0])
             basis = fit.basis.replace(variables=parameters[1])
             log_densities = basis.log_densities(batch.observations.swapaxes(0, 1))
-            log_densities -= jnp.log(jnp.exp(log_densities).mean((0, 1)) + TINY)
+            is_live = get_live_mask(batch).T[..., None]
+            log_densities -= jnp.log(jnp.exp(log_densities).mean((0, 1), where=is_live) + TINY)
             frozen = jax.lax.stop_gradient((start, transitions, log_densities))
             posterior = _infer_states(*frozen, fit, dataset, batch)
             objective = (posterior.transition_counts * jnp.log(transitions + TINY)).sum()
             objective += (posterior.states[0] * jnp.log(start + TINY)).sum()
-            objective += (posterior.states * log_densities).sum()
+            objective += (is_live * posterior.states * log_densities).sum()
             log_prior = _PSEUDOCOUNT / self.rank * jnp.log(factors.phi + TINY).sum()
             return -objective / len(batch.actions) - log_prior / dataset.size
 
@@ -189,16 +208,16 @@ class LowRankClass(struct.PyTreeNode):
         layers = jnp.arange(self.windows.horizon)[:, None]
 
         def update_rewards(_: Array, fit: LowRankFit) -> LowRankFit:
-            def count_batch(batch: Trajectories, weights: Array) -> tuple[Array, ...]:
+            def count_batch(batch: Trajectories, is_live: Array) -> tuple[Array, ...]:
                 log_densities = fit.basis.log_densities(batch.observations.swapaxes(0, 1))
                 posterior = _infer_states(start, transitions, log_densities, fit, dataset, batch)
-                states, actions = posterior.states[:-1] * weights[:, None], batch.actions.T
+                states, actions = (posterior.states * is_live[..., None])[:-1], batch.actions.T
                 bin_index = layers, actions, dataset.compute_reward_bins(batch).T
                 rewards = states * batch.rewards.T[..., None]
                 return (
                     scatter_add(jnp.zeros_like(fit.reward_bins.mT), bin_index, states).mT,
                     scatter_add(jnp.zeros_like(fit.rewards), (layers, actions), rewards),
-                    (weights * posterior.log_likelihoods).sum(),
+                    (is_live[0] * posterior.log_likelihoods).sum(),
                 )
 
             *counts, score = dataset.sum_batches(count_batch, dataset.batch_count)
@@ -220,7 +239,9 @@ def _infer_states(
     actions, bins = batch.actions.T, dataset.compute_reward_bins(batch).T
     by_reward = fit.reward_bins.mT[jnp.arange(len(actions))[:, None], actions, bins]
     by_reward = jnp.pad(by_reward, ((0, 1), (0, 0), (0, 0)), constant_values=1)
-    return run_forward_backward(start, transitions, actions, jnp.exp(log_densities) * by_reward)
+    is_live = get_live_mask(batch).T
+    likelihoods = jnp.where(is_live[..., None], jnp.exp(log_densities) * by_reward, 1)
+    return run_forward_backward(start, transitions, actions, likelihoods, is_live[1:])
 
 
 def _normalise_densities(key: Array, basis: NetworkDensities, reference: Array) -> NetworkDensities:

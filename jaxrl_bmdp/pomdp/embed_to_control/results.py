@@ -3,6 +3,7 @@
 from flax import struct
 from jax import Array
 
+from jaxrl_bmdp.core.measurement import ValueBounds
 from jaxrl_bmdp.core.results import PolicyResult, State
 from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.io.tags import stored
@@ -46,12 +47,15 @@ class EtcResult(PolicyResult):
         model: The fitted model, which is an environment too.
         history: Metrics for each round.
         representation: The per-step feature and the history embedding of `model`.
+        value_bounds: The value of `policy`, measured on fresh episodes. It is `None` in a file
+            from a release that did not measure it.
     """
 
     mixture: Mixture
     model: Model
     history: History
     representation: Representation
+    value_bounds: ValueBounds | None = None
 
 
 @stored("pomdp.etc.state")
@@ -59,12 +63,15 @@ class EtcState(State):
     """What `Etc` carries between rounds.
 
     Attributes:
-        data: A buffer for every training episode, with flattened observations.
+        data: A buffer for every training episode, with flattened observations. Its
+            `terminated` marks truncation before the horizon too.
         fit: The parameters from which the next round's fitting starts.
         representation: The fitted model.
         confidence: The latest confidence set.
         policy: The policy planned on the fitted model.
         optimistic_policies: Each round's optimistic policy, stacked.
+        value_bounds: Those of the result. They are infinite until the last step measures them.
+        is_worse_than_uniform: Whether that step measured uniform actions to earn more.
     """
 
     data: Trajectories
@@ -74,3 +81,5 @@ class EtcState(State):
     policy: PolicyGraph | BeliefPolicy
     optimistic_policies: PolicyGraph | BeliefPolicy
     history: History
+    value_bounds: ValueBounds | None = None
+    is_worse_than_uniform: Array | bool = False

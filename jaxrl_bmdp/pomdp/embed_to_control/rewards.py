@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_bmdp.core.protocols import PyTree
+from jaxrl_bmdp._utils.trees import take
+from jaxrl_bmdp.core.protocols import Policy, PyTree
 from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.pomdp.embed_to_control.search import SearchSpace
+from jaxrl_bmdp.pomdp.measurement import RewardScale
 from jaxrl_bmdp.pomdp.model import Model
 from jaxrl_bmdp.pomdp.probability import einsum
 
@@ -30,7 +32,48 @@ def relabel_rewards(
     """If `reward` is given, the reward of an action becomes that of the next observation."""
     if reward is None:
         return episodes
-    return episodes.replace(rewards=compute_rewards(reward, episodes.observations[:, 1:], spec))
+    rewards = compute_rewards(reward, episodes.observations[:, 1:], spec)
+    return episodes.replace(rewards=jnp.where(episodes.is_played, rewards, 0))
+
+
+def choose_origin(data: Trajectories, window_count: int) -> Array:
+    """The reward from which all are measured, so that a constant offset changes nothing.
+
+    It is the median of the first iteration. If episodes can end, it is the 0 that follows the end.
+    """
+    if data.terminated is not None:
+        return jnp.zeros((), jnp.float32)
+    rewards = data.rewards[:window_count].ravel()
+    return jnp.sort(rewards)[len(rewards) // 2]
+
+
+def measure_rewards(
+    key: Array, data: Trajectories, size: Array, sample_size: int, policy: Policy, num_actions: int
+) -> RewardScale:
+    """The scale of the first `size` episodes, without the penalties that `policy` avoids.
+
+    The policy's steps are those of the last `sample_size` episodes, until an action differs from
+    its own.
+    """
+    rows = jnp.maximum(size - 1 - jnp.arange(sample_size), 0)
+
+    def match_actions(episode: Trajectories) -> Array:
+        def match_action(carry: tuple[PyTree, Array], layer: Array) -> tuple[tuple, Array]:
+            action, memory = policy.act(key, carry[0], episode.observations[layer], layer)
+            is_match = carry[1] & (action == episode.actions[layer])
+            return (memory, is_match), is_match
+
+        initial = policy.init(key), jnp.bool(True)
+        return jax.lax.scan(match_action, initial, jnp.arange(len(episode.actions)))[1]
+
+    is_match = jax.vmap(match_actions)(take(data, rows))
+    is_on_policy = jnp.zeros(data.actions.shape, bool).at[rows].set(is_match)
+    return RewardScale.create(data, size, is_on_policy, num_actions)
+
+
+def sum_discounts(model: Model) -> float:
+    """The return of a constant reward of 1."""
+    return sum(model.discount**layer for layer in range(model.horizon))
 
 
 def add_known_rewards(space: SearchSpace, symbol_rewards: Array) -> SearchSpace:
@@ -48,7 +91,7 @@ def add_known_rewards(space: SearchSpace, symbol_rewards: Array) -> SearchSpace:
 
 
 def add_reward_offsets(space: SearchSpace, limit: Array) -> SearchSpace:
-    """Extends `space` by rewards that range from the fitted ones up to `limit`."""
+    """Extends `space` by rewards that range from the fitted ones up to the `[S]` `limit`."""
 
     def build_model(offsets: PyTree, step_size: Array) -> tuple[Model, Array | None]:
         model, psi = space.build_model(offsets[0], step_size)
@@ -56,4 +99,4 @@ def add_reward_offsets(space: SearchSpace, limit: Array) -> SearchSpace:
         return model.replace(rewards=model.rewards + weights * (limit - model.rewards)), psi
 
     offsets = space.initial_offsets, jnp.zeros_like(space.fitted.rewards)
-    return SearchSpace(space.fitted, offsets, build_model, limit)
+    return SearchSpace(space.fitted, offsets, build_model)

@@ -37,13 +37,11 @@ class SearchSpace(NamedTuple):
         initial_offsets: Zeros, in the shape of the offsets.
         build_model: Maps offsets and a step size to a model and its ψ, or `None` if it is tabular.
             At step size 0 it gives the `fitted` model.
-        max_reward: The upper limit of the rewards, if they are free parameters.
     """
 
     fitted: Model
     initial_offsets: PyTree
     build_model: Callable[[PyTree, Array], tuple[Model, Array | None]]
-    max_reward: Array | None = None
 
 
 class Candidate(struct.PyTreeNode):
@@ -69,30 +67,6 @@ def _normalise_excess(terms: Array, limits: Array, fitted: Array) -> Array:
     limits = jnp.minimum(limits, _MAX_LIMIT)
     slack = jnp.maximum(limits - fitted, 0.01 * fitted + 1e-6)
     return ((terms - limits[:, None]) / slack[:, None]).ravel()
-
-
-def _try_upper_bound(
-    best: Candidate,
-    space: SearchSpace,
-    confidence: ConfidenceSet,
-    fitted_terms: tuple[Losses, Array],
-) -> Candidate:
-    """Replaces `best` by the global maximum, if the set admits `max_reward` in every state.
-
-    Gradient steps only approach that model. Every policy is optimal for it, so action 0 is played.
-    """
-    if space.max_reward is None:
-        return best
-    (losses, inverse_norms), windows, model = fitted_terms, confidence.windows, space.fitted
-    # The state weights U†X have an L1 norm of at most ‖U†‖ A^k.
-    mass = inverse_norms * windows.num_actions**windows.future
-    bounds = losses.replace(reward=losses.reward + mass * (space.max_reward - model.rewards.min()))
-    is_within = jax.tree.map(jnp.less_equal, bounds, confidence.radius)
-    value = space.max_reward * (model.discount ** jnp.arange(model.horizon)).sum()
-    plan = optax.tree.zeros_like(best.plan).replace(value=value)
-    model = model.replace(rewards=jnp.full_like(model.rewards, space.max_reward), basis=None)
-    is_feasible = jnp.concatenate(jax.tree.leaves(is_within)).all()
-    return optax.tree.where(is_feasible, Candidate(model, plan), best)
 
 
 def maximise_value(
@@ -177,6 +151,5 @@ def maximise_value(
     # Blocks of negative index only plan on the fitted model, so that the planner is compiled once.
     blocks = jnp.arange(-_FITTED_SWEEPS, config.search_blocks)
     (_, _, best), history = jax.lax.scan(run_block, (iterate, first.plan, first), blocks)
-    best = _try_upper_bound(best, space, confidence, fitted_terms)
     fitted_plan = take(history.plan, _FITTED_SWEEPS - 1)
     return Candidate(space.fitted, fitted_plan), best.replace(model=best.model.replace(basis=basis))

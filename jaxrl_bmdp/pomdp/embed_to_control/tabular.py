@@ -19,6 +19,7 @@ from jaxrl_bmdp.pomdp.embed_to_control.shrinkage import estimate_layered_tables
 from jaxrl_bmdp.pomdp.embed_to_control.windows import Windows
 from jaxrl_bmdp.pomdp.model import Model
 from jaxrl_bmdp.pomdp.probability import normalise_rows
+from jaxrl_bmdp.pomdp.termination import append_end_state, compute_end_probabilities
 
 _RESTART_BATCHES = 3
 _RESTART_STEPS = 30
@@ -42,7 +43,7 @@ def _sample_start(key: Array, tables: Tables, weight: Array) -> Tables:
         transitions=(normalise_rows(noise[..., :state_count]) + jnp.eye(state_count)) / 2,
         first_emissions=emissions,
         emissions=emissions,
-        reward_bins=jnp.asarray(1 / REWARD_BIN_COUNT),
+        reward_bins=jnp.asarray(1 / tables.reward_bins.shape[-1]),
         rewards=tables.rewards,
     )
     pooled = jnp.broadcast_to(tables.emissions.mean(0), tables.emissions.shape)
@@ -55,11 +56,11 @@ def _run_em(
     """The tables after `step_count` steps, and the penalised log likelihood before the last."""
 
     def update_tables(_: Array, carry: tuple[Tables, Array]) -> tuple[Tables, Array]:
-        def count_batch(batch: Trajectories, weights: Array) -> tuple[Tables, Array]:
+        def count_batch(batch: Trajectories, is_live: Array) -> tuple[Tables, Array]:
             symbols, bins = batch.observations[..., 0], dataset.compute_reward_bins(batch)
-            columns = SymbolBatch(symbols.T, batch.actions.T, batch.rewards.T, bins.T, weights)
+            columns = SymbolBatch(symbols.T, batch.actions.T, batch.rewards.T, bins.T, is_live)
             counts, posterior = compute_expected_counts(carry[0], columns)
-            return counts, (weights * posterior.log_likelihoods).sum()
+            return counts, (is_live[0] * posterior.log_likelihoods).sum()
 
         counts, log_likelihood = dataset.sum_batches(count_batch, batch_count)
         tables, penalty = estimate_layered_tables(counts, shares_emissions)
@@ -84,11 +85,15 @@ class TabularFit(struct.PyTreeNode):
 
 
 class TabularClass(struct.PyTreeNode):
-    """The models with `num_states` states, whose tables may depend on the layer."""
+    """The models with `num_states` states, whose tables may depend on the layer.
+
+    If `can_end`, they also have an end state.
+    """
 
     windows: Windows
     num_states: int = struct.field(pytree_node=False)
     discount: float = struct.field(pytree_node=False)
+    can_end: bool = struct.field(pytree_node=False)
 
     def make_empty_fit(self) -> TabularFit:
         """Uniform tables."""
@@ -99,7 +104,7 @@ class TabularClass(struct.PyTreeNode):
             transitions=jnp.ones((*rows, num_states)),
             first_emissions=jnp.ones((2, num_states, windows.num_symbols)),
             emissions=jnp.ones((*rows, windows.num_symbols)),
-            reward_bins=jnp.ones((*rows, REWARD_BIN_COUNT)),
+            reward_bins=jnp.ones((*rows, REWARD_BIN_COUNT * (1 + self.can_end))),
             rewards=jnp.ones(rows),
         )
         return TabularFit(jax.tree.map(normalise_rows, tables), jnp.full(2, -jnp.inf, float))
@@ -138,18 +143,25 @@ class TabularClass(struct.PyTreeNode):
 
     def get_representation(self, fit: TabularFit) -> Representation:
         """The model of higher score."""
-        model = take(fit.tables, fit.scores.argmax()).to_model(self.windows.horizon)
+        tables = take(fit.tables, fit.scores.argmax())
+        model = tables.to_model(self.windows.horizon)
+        if self.can_end:
+            model = append_end_state(model, compute_end_probabilities(tables.reward_bins))
         return Representation(model.replace(discount=self.discount), None, self.windows.future)
 
     def make_search_space(self, fit: TabularFit, fitted: Model) -> SearchSpace:
-        """Offsets on the logits of every probability of the `fitted` model."""
+        """Offsets on the logits of the `fitted` probabilities. An end state stays absorbing."""
 
         def build_model(offsets: PyTree, step_size: Array) -> tuple[Model, None]:
             def shift_rows(rows: Array, offset: Array) -> Array:
                 shifted = jax.nn.softmax(jnp.log(rows + _PROBABILITY_FLOOR) + offset)
                 return rows + step_size * (shifted - rows)
 
-            return fitted.replace(**jax.tree.map(shift_rows, tables, offsets)), None
+            shifted = jax.tree.map(shift_rows, tables, offsets)
+            if self.can_end:
+                shifted["transitions"] = shifted["transitions"].at[..., -1, :].set(end_row)
+            return fitted.replace(**shifted), None
 
         tables = {name: getattr(fitted, name) for name in _SEARCHED_TABLES}
+        end_row = fitted.transitions[..., -1, :]
         return SearchSpace(fitted, optax.tree.zeros_like(tables), build_model)

@@ -10,10 +10,11 @@ from jax.typing import ArrayLike
 from jaxrl_bmdp._utils.random import make_philox_key
 from jaxrl_bmdp.core.protocols import Environment, Policy, PyTree
 from jaxrl_bmdp.core.rollout import (
-    Episodes,
     Trajectories,
     init_policy_memory,
     play_episodes,
+    record_step,
+    stack_steps,
     start_episodes,
 )
 from jaxrl_bmdp.io.tags import stored
@@ -109,14 +110,10 @@ def collect_episodes(
     Returns:
         The episodes, with each observation flattened.
     """
-
-    def record_step(before: Episodes, actions: Array, after: Episodes) -> tuple[Array, ...]:
-        return before.obs, actions, after.reward
-
     episodes = start_episodes(key, env, len(indices))
     memory = indices, init_policy_memory(roll_in, episodes)
-    last, (obs, actions, rewards) = play_episodes(
+    last, steps = play_episodes(
         env, _WindowPolicy(roll_in, uses_roll_in, windows), episodes, record_step, memory=memory
     )
-    obs = jnp.concatenate([obs, last.obs[None]]).reshape(env.horizon + 1, len(indices), -1)
-    return Trajectories(obs.swapaxes(0, 1), actions.T, rewards.T)
+    batch = stack_steps(steps, last)
+    return batch.replace(observations=batch.observations.reshape(len(indices), env.horizon + 1, -1))

@@ -8,31 +8,33 @@ from flax import struct
 from jax import Array
 
 from jaxrl_bmdp._utils.compilation import jit
-from jaxrl_bmdp._utils.control_flow import apply_if
-from jaxrl_bmdp._utils.random import derive_keys
+from jaxrl_bmdp._utils.control_flow import apply_if, get_namespace, to_host
 from jaxrl_bmdp.core import driver
 from jaxrl_bmdp.core.protocols import Environment, get_discount
 from jaxrl_bmdp.core.status import Code
 from jaxrl_bmdp.core.validation import check_env, get_observation_spec
 from jaxrl_bmdp.io.tags import stored
-from jaxrl_bmdp.pomdp.solve.buffer import Buffer
-from jaxrl_bmdp.pomdp.solve.collection import BATCH_SIZE, collect_episodes
+from jaxrl_bmdp.pomdp.solve.buffer import BATCH_SIZE, Buffer
+from jaxrl_bmdp.pomdp.solve.collection import collect_episodes
 from jaxrl_bmdp.pomdp.solve.config import SolveConfig
 from jaxrl_bmdp.pomdp.solve.encoding import SymbolEncoder, encode_buffer
-from jaxrl_bmdp.pomdp.solve.exploration import make_exploration_policy
-from jaxrl_bmdp.pomdp.solve.fitting import Fit, run_stepwise_em
+from jaxrl_bmdp.pomdp.solve.exploration import make_exploration_policy, measure_rewards
+from jaxrl_bmdp.pomdp.solve.fitting import SAMPLE_CHUNKS, Fit, run_stepwise_em
 from jaxrl_bmdp.pomdp.solve.review import build_solution
 from jaxrl_bmdp.pomdp.solve.selection import Search, search_models
 from jaxrl_bmdp.pomdp.solve.sizes import Sizes, compute_sizes, is_scalar_integer
 from jaxrl_bmdp.pomdp.solve.state import Solution, SolveState
 from jaxrl_bmdp.pomdp.solve.warm_start import apply_warm_start, check_warm_start
+from jaxrl_bmdp.pomdp.termination import can_end_early
+
+_REWARD_BINS = 16
 
 
 @stored("pomdp.solve.solve")
 class Solve(struct.PyTreeNode):
     """The settings of `pomdp.solve`, with its `init` and `step`.
 
-    Each step is one stage of episodes. The last stage's episodes only test the model.
+    Each step is one stage of episodes. The last stage's episodes only test the result.
     """
 
     episodes: int = struct.field(pytree_node=False)
@@ -57,37 +59,40 @@ class Solve(struct.PyTreeNode):
 
     def step(self, state: SolveState, env: Environment) -> SolveState:
         env = check_env(env)
-        sizes, config, old_count = self.get_sizes(env), self.config, state.buffer.count
-        play_key, fit_key, batch_count, is_fitted, is_last_fit = _start_stage(
-            state.key, state.step, np.array(sizes.stage_batches, np.int32)
-        )
+        sizes, config, discount = self.get_sizes(env), self.config, get_discount(env)
+        step, old_count = to_host(state.step), state.buffer.count
+        xp, test_step = get_namespace(step), len(sizes.stage_batches) - 1
 
         def update_model(state: SolveState) -> SolveState:
+            scale = measure_rewards(state.buffer, np.int32(0), env.num_actions, config)
             encoder, buffer, search = encode_buffer(
-                fit_key, state.encoder, state.buffer, state.search, old_count
+                state.key, state.encoder, state.buffer, state.search, scale, old_count
             )
             if encoder is not None and is_scalar_integer(get_observation_spec(env)):
                 status = state.status.flag(~encoder.is_exact, Code.OUT_OF_RANGE, -1)
                 state = state.replace(status=status)
-            search = search_models(fit_key, search, buffer, sizes.num_states, config)
-
-            def refit_model(fit: Fit, iterations: int, chunk_count: int) -> Fit:
-                data = buffer.select_all()
-                return run_stepwise_em(fit_key, fit, data, iterations, chunk_count, config)[0]
-
-            fit = apply_if(
-                is_last_fit,
-                lambda fit: refit_model(fit, config.final_iterations, config.final_chunks),
-                refit_model(search.selected, 1, 2 * config.refit_chunks),
+            data = buffer.select_all(scale)
+            search = search_models(state.key, search, data, sizes.num_states, config)
+            # The model that is returned gets more iterations, on more chunks.
+            is_last = step == test_step - 1
+            effort = xp.where(is_last, 6, 1), xp.where(is_last, 8, 2) * SAMPLE_CHUNKS
+            fit = run_stepwise_em(search.selected, data, *effort, config)[0]
+            return state.replace(
+                encoder=encoder, buffer=buffer, search=search.replace(selected=fit)
             )
-            search = search.replace(selected=fit)
-            return state.replace(encoder=encoder, buffer=buffer, search=search)
 
-        fit, discount = state.search.selected, get_discount(env)
-        policy = make_exploration_policy(fit, state.buffer, discount, sizes.num_states, config)
-        state = collect_episodes(play_key, state, env, policy, batch_count)
+        policy = make_exploration_policy(
+            state.search.selected,
+            state.buffer,
+            discount,
+            sizes.num_states,
+            step == test_step,
+            config,
+        )
+        episode_limits = BATCH_SIZE * xp.cumsum(xp.array(sizes.stage_batches), dtype=np.int32)
+        state = collect_episodes(state, env, policy, episode_limits[step])
         state.status.raise_on_bad_input()
-        return apply_if(is_fitted, update_model, state).replace(step=state.step + 1)
+        return apply_if(step < test_step, update_model, state).replace(step=state.step + 1)
 
     def metrics(self, state: SolveState) -> dict[str, Array]:
         fit = state.search.selected
@@ -107,26 +112,18 @@ class Solve(struct.PyTreeNode):
 def _create_state(algorithm: Solve, key: Array, env: Environment) -> SolveState:
     spec, sizes = get_observation_spec(env), algorithm.get_sizes(env)
     shape = env.horizon, env.num_actions, sizes.state_capacity, sizes.symbol_count
+    can_end, bin_count = can_end_early(env), _REWARD_BINS * (1 + can_end_early(env))
+    if earlier := algorithm.warm_start:
+        can_end = earlier.buffer.can_end
+        bin_count = earlier.search.selected.counts.reward_bins.shape[-1]
     state = SolveState.first(
         key,
-        buffer=Buffer.create(spec, env.horizon, sizes.buffer_capacity),
+        buffer=Buffer.create(spec, env.horizon, sizes.buffer_capacity, can_end),
         encoder=SymbolEncoder.create(spec, sizes.symbol_count) if sizes.has_encoder else None,
-        search=Search.create(Fit.create(*shape, algorithm.config.reward_bins)),
+        search=Search.create(Fit.create(*shape, bin_count)),
         mean_return=jnp.float32(0),
     )
     return state if algorithm.warm_start is None else apply_warm_start(state, algorithm.warm_start)
-
-
-@jit
-def _start_stage(key: Array, step: Array, stage_batches: np.ndarray) -> tuple[Array, ...]:
-    """Two keys, the stage's batch count, whether it ends in a fit, and whether in the last one."""
-    last_fit = len(stage_batches) - 2
-    return (
-        *derive_keys(key, step, (2,)),
-        jnp.take(stage_batches, step),
-        step <= last_fit,
-        step == last_fit,
-    )
 
 
 def solve(
@@ -143,7 +140,8 @@ def solve(
     """Learns a latent model and a policy with memory. The default learner for POMDPs.
 
     It fits the model to whole episodes by EM, splits and merges its states, and explores the
-    actions that it has tried least. The status is not ok if fresh episodes contradict the model.
+    actions that it has tried least. The status is ok only if the model predicts fresh episodes,
+    which also measure the policy's `value_bounds`.
 
     Args:
         episodes: The budget, which is used in full, rounded down to a multiple of 32.

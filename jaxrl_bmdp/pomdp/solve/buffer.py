@@ -1,20 +1,23 @@
 """A ring buffer of whole episodes, which is read in chunks of a fixed size."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
-from jax.typing import ArrayLike
 
-from jaxrl_bmdp._utils.trees import make_stacked_zeros, set_entry, take
+from jaxrl_bmdp._utils.control_flow import get_namespace, to_host
+from jaxrl_bmdp._utils.trees import set_entry, take
 from jaxrl_bmdp.core.ring_buffer import RingBuffer
 from jaxrl_bmdp.core.trajectories import Trajectories
 from jaxrl_bmdp.io.tags import stored
 from jaxrl_bmdp.pomdp.em import SymbolBatch
+from jaxrl_bmdp.pomdp.measurement import RewardScale
+from jaxrl_bmdp.pomdp.termination import get_live_mask, merge_end_flags
 
-CHUNK_SIZE = 64
+BATCH_SIZE = 32
+CHUNK_SIZE = 2 * BATCH_SIZE
+MAX_TEST_EPISODES = 2048
 _FOLD_COUNT = 5
 
 
@@ -23,7 +26,7 @@ class Buffer(RingBuffer, struct.PyTreeNode):
     """The latest C episodes.
 
     Attributes:
-        episodes: The episodes, as the environment gave them.
+        episodes: The episodes. Their `terminated` marks truncation before the horizon too.
         symbols: `[C, H + 1]` the symbol of each observation.
         reward_bins: `[C, H]` the bin of each reward.
     """
@@ -34,11 +37,14 @@ class Buffer(RingBuffer, struct.PyTreeNode):
     count: Array
 
     @classmethod
-    def create(cls, spec: jax.ShapeDtypeStruct, horizon: int, capacity: int) -> Buffer:
+    def create(
+        cls, spec: jax.ShapeDtypeStruct, horizon: int, capacity: int, can_end: bool
+    ) -> Buffer:
         """An empty buffer for observations like `spec`."""
         symbols = jnp.zeros((capacity, horizon + 1), jnp.int32)
         observations, actions = jnp.zeros(symbols.shape + spec.shape, spec.dtype), symbols[:, 1:]
-        episodes = Trajectories(observations, actions, jnp.float32(actions))
+        terminated = jnp.bool(actions) if can_end else None
+        episodes = Trajectories(observations, actions, jnp.float32(actions), terminated)
         return cls(episodes, symbols, actions, jnp.int32(0))
 
     @property
@@ -46,58 +52,58 @@ class Buffer(RingBuffer, struct.PyTreeNode):
         return len(self.symbols)
 
     @property
-    def reward_range(self) -> Array:
-        """The range of the rewards, or 1 while they are all equal."""
-        rewards = jnp.where(self.is_filled, self.episodes.rewards, self.episodes.rewards[0, 0])
-        return jnp.where(jnp.ptp(rewards) > 0, jnp.ptp(rewards), 1)
+    def can_end(self) -> bool:
+        """Whether episodes can end before the horizon."""
+        return self.episodes.terminated is not None
+
+    @property
+    def ages(self) -> Array:
+        """`[C]` the number of episodes that were appended after each row's."""
+        return (self.count - 1 - jnp.arange(self.capacity)) % self.capacity
 
     def append(self, episodes: Trajectories, symbols: Array) -> Buffer:
         """Writes `episodes` and their `symbols`, but not their reward bins."""
-        count = len(episodes.actions)
+        count, episodes = len(episodes.actions), merge_end_flags(episodes, self.episodes)
         rows = self.get_next_rows(count)
         episodes, symbols = set_entry((self.episodes, self.symbols), rows, (episodes, symbols))
         return self.replace(episodes=episodes, symbols=symbols, count=self.count + count)
 
-    def select_all(self) -> FoldSelection:
+    def select_all(self, scale: RewardScale) -> FoldSelection:
         """Every episode in the buffer."""
-        return FoldSelection(self, self.size, jnp.int32(0), jnp.int32(_FOLD_COUNT))
-
-    def split_folds(self) -> tuple[FoldSelection, FoldSelection]:
-        """The training episodes, and every fifth episode, which is held out."""
-        held_out_count, training_folds = self.size // _FOLD_COUNT, jnp.int32(_FOLD_COUNT - 1)
-        training = FoldSelection(self, self.size - held_out_count, jnp.int32(0), training_folds)
-        return training, FoldSelection(self, held_out_count, training_folds, jnp.int32(1))
+        size = get_namespace(self.count).minimum(to_host(self.count), self.capacity)
+        return FoldSelection(self, scale, size, np.int32(0), np.int32(_FOLD_COUNT))
 
 
 class FoldSelection(struct.PyTreeNode):
     """The `size` episodes in `fold_count` folds from `first_fold`. Row i is in fold i mod 5."""
 
     buffer: Buffer
+    scale: RewardScale
     size: Array
-    first_fold: Array
-    fold_count: Array
+    first_fold: Array | np.integer
+    fold_count: Array | np.integer
 
     @property
     def chunk_count(self) -> Array:
-        return jnp.maximum(-(-self.size // CHUNK_SIZE), 1)
+        return get_namespace(self.size).maximum(-(-self.size // CHUNK_SIZE), 1)
 
-    def get_chunk(self, index: ArrayLike) -> SymbolBatch:
+    def split_folds(self) -> tuple[FoldSelection, FoldSelection]:
+        """Splits all episodes into those for training, and every fifth, which is held out."""
+        held_out_size, last_fold = self.size // _FOLD_COUNT, np.int32(_FOLD_COUNT - 1)
+        training = self.replace(size=self.size - held_out_size, fold_count=last_fold)
+        held_out = self.replace(size=held_out_size, first_fold=last_fold, fold_count=np.int32(1))
+        return training, held_out
+
+    def get_chunk(self, index: Array) -> SymbolBatch:
         """Chunk `index` modulo `chunk_count`. Chunks are strided, so each spans the dataset."""
-        offsets = jnp.mod(index, self.chunk_count) + self.chunk_count * jnp.arange(CHUNK_SIZE)
-        buffer, episodes = self.buffer, self.buffer.episodes
-        columns = buffer.symbols, episodes.actions, episodes.rewards, buffer.reward_bins
-        cycles, folds = jnp.divmod(offsets % jnp.maximum(self.size, 1), self.fold_count)
-        columns = take(columns, cycles * _FOLD_COUNT + self.first_fold + folds)
-        symbols, actions, rewards, bins = (each.T for each in columns)
-        return SymbolBatch(symbols, actions, rewards, bins, jnp.float32(offsets < self.size))
-
-    def sum_chunks[T](
-        self, function: Callable[[SymbolBatch], T], first_index: ArrayLike, max_count: ArrayLike
-    ) -> T:
-        """Sums `function` over at most `max_count` distinct chunks, from `first_index`."""
-
-        def add_chunk(offset: Array, total: T) -> T:
-            return jax.tree.map(jnp.add, total, function(self.get_chunk(first_index + offset)))
-
-        zeros = make_stacked_zeros(jax.eval_shape(function, self.get_chunk(self.size)))
-        return jax.lax.fori_loop(0, jnp.minimum(max_count, self.chunk_count), add_chunk, zeros)
+        # The operands are not negative, so `lax.rem` needs none of the sign corrections of `%`.
+        positions = jnp.arange(CHUNK_SIZE, dtype=jnp.int32)
+        offsets = jax.lax.rem(index, self.chunk_count) + self.chunk_count * positions
+        wrapped = jax.lax.rem(offsets, jnp.maximum(self.size, 1))
+        cycles, folds = jax.lax.div(wrapped, self.fold_count), jax.lax.rem(wrapped, self.fold_count)
+        columns = self.buffer.episodes.replace(observations=self.buffer.symbols)
+        rows = cycles * _FOLD_COUNT + self.first_fold + folds
+        episodes, bins = take((columns, self.buffer.reward_bins), rows)
+        rewards = jnp.maximum(episodes.rewards, self.scale.floor)
+        is_live = get_live_mask(episodes).T & (offsets < self.size)
+        return SymbolBatch(episodes.observations.T, episodes.actions.T, rewards.T, bins.T, is_live)

@@ -11,10 +11,12 @@ from jaxrl_bmdp._utils.random import make_philox_key
 from jaxrl_bmdp._utils.trees import make_stacked_zeros
 from jaxrl_bmdp.core.protocols import Policy, PyTree
 from jaxrl_bmdp.io.tags import stored
+from jaxrl_bmdp.pomdp.measurement import RewardScale
 from jaxrl_bmdp.pomdp.probability import einsum, normalise_rows
 from jaxrl_bmdp.pomdp.solve.buffer import Buffer
 from jaxrl_bmdp.pomdp.solve.fitting import Fit
 from jaxrl_bmdp.pomdp.solve.selection import Search
+from jaxrl_bmdp.pomdp.termination import get_live_mask, shift_ending_bins
 from jaxrl_bmdp.representation.clustering import LinearClassifier, fit_kmeans
 from jaxrl_bmdp.representation.evidence import count_occurrences
 from jaxrl_bmdp.representation.indexing import KeyIndex, hash_array
@@ -60,17 +62,18 @@ class SymbolEncoder(struct.PyTreeNode):
 
     def update(self, key: Array, buffer: Buffer) -> SymbolEncoder:
         """Adds new observations while they fit. After that, clusters whenever the data double."""
-        observations = buffer.episodes.observations
+        observations, is_live = buffer.episodes.observations, get_live_mask(buffer.episodes)
 
         def index_observations(encoder: SymbolEncoder) -> SymbolEncoder:
             hashes = jax.vmap(jax.vmap(hash_array))(observations)
-            index, _, fits = encoder.index.insert(hashes, buffer.is_filled)
+            index, _, fits = encoder.index.insert(hashes, buffer.is_filled & is_live)
             return encoder.replace(index=index, is_exact=fits)
 
         def cluster_observations(encoder: SymbolEncoder) -> SymbolEncoder:
             limits = jnp.stack([buffer.size, observations.shape[1]])[:, None]
-            shape = (2, _CLUSTERING_SAMPLE_SIZE)
-            rows, steps = jax.random.randint(make_philox_key(key, 2), shape, 0, limits, jnp.int32)
+            shape, sample_key = (2, _CLUSTERING_SAMPLE_SIZE), make_philox_key(key, buffer.count + 1)
+            rows, steps = jax.random.randint(sample_key, shape, 0, limits, jnp.int32)
+            steps %= is_live.sum(1)[rows]
             points = jax.vmap(_flatten_observation)(observations[rows, steps])
             classifier = fit_kmeans(points, jnp.ones(len(points)), self.index.capacity)
             return encoder.replace(classifier=classifier, fitted_count=buffer.count)
@@ -103,9 +106,9 @@ def compose_policy(encoder: SymbolEncoder | None, policy: Policy) -> Policy:
     return policy if encoder is None else EncodedPolicy(encoder, policy)
 
 
-def assign_reward_bins(buffer: Buffer, bin_count: int) -> Array:
+def assign_reward_bins(buffer: Buffer, floor: Array, bin_count: int) -> Array:
     """`[C, H]` bins by farthest-point sampling, so that a rare or distinct value has its own."""
-    rewards = buffer.episodes.rewards
+    rewards = jnp.maximum(buffer.episodes.rewards, floor)
 
     def add_bin(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         bins, distances = carry
@@ -131,21 +134,28 @@ def encode_observations(encoder: SymbolEncoder | None, observations: Array) -> A
 
 @jit
 def encode_buffer(
-    key: Array, encoder: SymbolEncoder | None, buffer: Buffer, search: Search, old_count: Array
+    key: Array,
+    encoder: SymbolEncoder | None,
+    buffer: Buffer,
+    search: Search,
+    scale: RewardScale,
+    old_count: Array,
 ) -> tuple[SymbolEncoder | None, Buffer, Search]:
     """Recomputes all symbols and bins, and converts the counts of `search` to them.
 
     Args:
         old_count: The number of episodes that `buffer` had when it was last encoded.
     """
-    ages = (buffer.count - 1 - jnp.arange(buffer.capacity)[:, None]) % buffer.capacity
-    was_encoded = buffer.is_filled & (ages >= buffer.count - old_count)
+    was_encoded = buffer.is_filled & (buffer.ages[:, None] >= buffer.count - old_count)
+    was_encoded &= get_live_mask(buffer.episodes)
     encoder = None if encoder is None else encoder.update(key, buffer)
     symbols = encode_observations(encoder, buffer.episodes.observations)
-    bins = assign_reward_bins(buffer, search.selected.counts.reward_bins.shape[-1])
+    bin_count = search.selected.counts.reward_bins.shape[-1] // (1 + buffer.can_end)
+    bins = assign_reward_bins(buffer, scale.floor, bin_count)
+    bins = shift_ending_bins(bins, buffer.episodes, bin_count)
 
     def convert_counts(counts: Array, old_labels: Array, new_labels: Array) -> Array:
-        weights = jnp.float32(jnp.broadcast_to(was_encoded, old_labels.shape))
+        weights = jnp.float32(was_encoded[:, : old_labels.shape[1]])
         pairs = count_occurrences(counts.shape[-1:] * 2, old_labels, new_labels, weights=weights)
         return einsum("...o,op->...p", counts, normalise_rows(pairs))
 

@@ -1,16 +1,19 @@
 """Merges the states whose difference adds little likelihood."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl_bmdp._utils.compilation import jit
-from jaxrl_bmdp.pomdp.em import SymbolBatch, Tables, infer_states
-from jaxrl_bmdp.pomdp.probability import TINY, einsum
+from jaxrl_bmdp._utils.control_flow import get_namespace, run_while, to_host
+from jaxrl_bmdp.pomdp.em import Posterior, SymbolBatch, Tables
+from jaxrl_bmdp.pomdp.probability import TINY
 from jaxrl_bmdp.pomdp.solve.buffer import FoldSelection
 from jaxrl_bmdp.pomdp.solve.config import SolveConfig
-from jaxrl_bmdp.pomdp.solve.fitting import Fit
+from jaxrl_bmdp.pomdp.solve.fitting import Fit, estimate_tables, sum_posteriors
 
 _MIN_LIKELIHOOD_RATIO = 1e-6
 _MIN_WEIGHT = 1e-3
@@ -21,8 +24,9 @@ def _add_pairs(values: Array) -> Array:
     return values[:, None] + values[..., None]
 
 
-def compute_merge_losses(
-    fit: Fit, tables: Tables, data: FoldSelection, config: SolveConfig
+@jit
+def _compute_merge_losses(
+    fit: Fit, tables: Tables, chunk: SymbolBatch, posterior: Posterior
 ) -> Array:
     """`[S, S]` the log likelihood lost by merging two states at one step, summed over the steps."""
     counts = fit.counts
@@ -43,27 +47,22 @@ def compute_merge_losses(
         ratio = jnp.maximum(1 + merged - _add_pairs(priors * ratios), _MIN_LIKELIHOOD_RATIO)
         return total - jnp.log(ratio).sum(0), None
 
-    def compute_losses(chunk: SymbolBatch) -> Array:
-        posterior = infer_states(tables, chunk)
-        actions = jnp.pad(chunk.actions, ((1, 1), (0, 0)), constant_values=len(emissions) - 1)
-        priors = posterior.priors * chunk.weights[:, None]
-        inputs = priors, posterior.ratios, chunk.symbols, actions[:-1], actions[1:], departures
-        return jax.lax.scan(add_step, jnp.zeros((fit.capacity,) * 2, jnp.float32), inputs)[0]
-
-    # A longer dataset than the sample supports finer distinctions, so losses are scaled up.
-    scale = jnp.sqrt(jnp.maximum(jnp.float32(data.chunk_count) / config.merge_chunks, 1))
-    return scale * data.sum_chunks(compute_losses, data.size, config.merge_chunks)
+    actions = jnp.pad(chunk.actions, ((1, 1), (0, 0)), constant_values=len(emissions) - 1)
+    priors = posterior.priors * chunk.is_live[..., None]
+    inputs = priors, posterior.ratios, chunk.symbols, actions[:-1], actions[1:], departures
+    return jax.lax.scan(add_step, jnp.zeros((fit.capacity,) * 2, jnp.float32), inputs)[0]
 
 
-def map_states(fit: Fit, mapping: Array, state_count: ArrayLike) -> Fit:
+@jax.default_matmul_precision("highest")
+def map_states(fit: Fit, mapping: Array, state_count: Array) -> Fit:
     """Adds the counts of state s to those of state t, where the `[S, S']` `mapping` is 1."""
-    counts = fit.counts
+    counts, mapping = to_host((fit.counts, mapping))
 
     def map_rows(rows: Array) -> Array:
-        return einsum("...so,st->...to", rows, mapping)
+        return mapping.T @ rows
 
     def map_columns(rows: Array) -> Array:
-        return einsum("...s,st->...t", rows, mapping)
+        return rows @ mapping
 
     counts = Tables(
         start=map_columns(counts.start),
@@ -73,40 +72,38 @@ def map_states(fit: Fit, mapping: Array, state_count: ArrayLike) -> Fit:
         reward_bins=map_rows(counts.reward_bins),
         rewards=map_columns(counts.rewards),
     )
-    return Fit(counts, jnp.asarray(state_count, jnp.int32), fit.is_shared)
+    return Fit(counts, state_count, fit.is_shared)
 
 
-@jit
 def merge_states(
-    fit: Fit,
-    tables: Tables,
-    data: FoldSelection,
-    max_loss: Array,
-    max_states: ArrayLike,
-    config: SolveConfig,
+    fit: Fit, data: FoldSelection, max_loss: Array, max_states: int, config: SolveConfig
 ) -> tuple[Fit, Array]:
     """Merges disjoint pairs, cheapest first: up to `max_loss`, and then down to `max_states`.
 
     Returns:
         The fit, and whether any states were merged.
     """
-    indices = jnp.arange(fit.capacity, dtype=jnp.int32)
-    is_pair = fit.is_active & (indices[:, None] < indices)
-    losses = jnp.where(is_pair, compute_merge_losses(fit, tables, data, config), jnp.inf)
+    tables = estimate_tables(fit, config)
+    compute_losses = partial(_compute_merge_losses, fit, tables)
+    losses, ratio = sum_posteriors(compute_losses, (fit.capacity,) * 2, fit, tables, data)
+    losses, max_loss, old_count = values = to_host((losses, max_loss, fit.state_count))
+    xp, indices = get_namespace(values), np.arange(fit.capacity, dtype=np.int32)
+    is_active = indices < old_count
+    # A longer dataset than the sample supports finer distinctions, so losses are scaled up.
+    losses = xp.where(is_active & (indices[:, None] < indices), xp.sqrt(ratio) * losses, np.inf)
 
     def should_merge(carry: tuple[Array, Array, Array]) -> Array:
         losses, _, state_count = carry
-        return losses.min() < jnp.where(state_count > max_states, jnp.inf, max_loss)
+        return losses.min() < xp.where(state_count > max_states, np.inf, max_loss)
 
     def merge_pair(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         losses, targets, state_count = carry
-        kept, removed = jnp.divmod(losses.argmin().astype(jnp.int32), fit.capacity)
+        kept, removed = divmod(losses.argmin().astype(np.int32), fit.capacity)
         is_used = (indices == kept) | (indices == removed)
-        losses = jnp.where(is_used | is_used[:, None], jnp.inf, losses)
-        return losses, jnp.where(indices == removed, kept, targets), state_count - 1
+        losses = xp.where(is_used | is_used[:, None], np.inf, losses)
+        return losses, xp.where(indices == removed, kept, targets), state_count - 1
 
-    initial = losses, indices, fit.state_count
-    _, targets, state_count = jax.lax.while_loop(should_merge, merge_pair, initial)
-    targets = (jnp.cumsum(targets == indices) - 1)[targets]
-    mapping = jnp.float32((targets[:, None] == indices) & fit.is_active[:, None])
-    return map_states(fit, mapping, state_count), state_count < fit.state_count
+    _, targets, state_count = run_while(should_merge, merge_pair, (losses, indices, old_count))
+    targets = (xp.cumsum(targets == indices) - 1)[targets]
+    mapping = xp.float32((targets[:, None] == indices) & is_active[:, None])
+    return map_states(fit, mapping, state_count), state_count < old_count

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxrl_bmdp.core.memory import count_words
 from jaxrl_bmdp.core.protocols import Environment
 from jaxrl_bmdp.core.validation import check_size, get_observation_spec
-from jaxrl_bmdp.pomdp.solve.collection import BATCH_SIZE
+from jaxrl_bmdp.pomdp.solve.buffer import BATCH_SIZE, MAX_TEST_EPISODES
 from jaxrl_bmdp.pomdp.solve.config import SolveConfig
 from jaxrl_bmdp.pomdp.solve.state import Solution
 
@@ -64,7 +64,7 @@ def _choose_symbols(
 ) -> tuple[bool, int]:
     """Whether observations need an encoder, and the number of symbols."""
     if warm_start is not None:
-        count = warm_start.model.num_observations
+        count = warm_start.model.num_observations - warm_start.buffer.can_end
         if num_observations not in (None, count):
             raise ValueError(
                 f"num_observations is {num_observations}, but warm_start has {count}; leave it out"
@@ -82,11 +82,11 @@ def _choose_symbols(
 def _list_stage_batches(
     batch_count: int, earlier_count: int, horizon: int, max_stage: int, config: SolveConfig
 ) -> tuple[int, ...]:
-    """Stages that grow geometrically, from a size that gives a longer horizon more of them."""
-    test_count = min(config.test_fraction * batch_count, config.max_test_episodes / BATCH_SIZE)
+    """Stages of a fifth of the episodes so far, from a size that is less for a longer horizon."""
+    test_count = min(config.test_fraction * batch_count, MAX_TEST_EPISODES / BATCH_SIZE)
     stages = [max(min(int(test_count), max_stage), 1)]
     while remaining := batch_count - sum(stages):
-        size = int(config.stage_growth * (earlier_count + sum(stages[:-1])))
+        size = (earlier_count + sum(stages[:-1])) // 5
         size = min(max(size, batch_count // (_SHORT_STAGES_PER_STEP * horizon), 2), max_stage)
         stages.insert(-1, size if remaining >= 1.5 * size else remaining)
     return tuple(stages)
@@ -108,7 +108,9 @@ def compute_sizes(
     total_episodes = (batch_count + earlier_count) * BATCH_SIZE
 
     has_encoder, symbol_count = _choose_symbols(env, num_observations, warm_start)
-    min_states = 1 if warm_start is None else warm_start.model.num_states
+    min_states = (
+        1 if warm_start is None else warm_start.model.num_states - warm_start.buffer.can_end
+    )
     if num_states is None:
         entry_count = total_episodes * horizon // (_STEPS_PER_TRANSITION_ENTRY * env.num_actions)
         low, high = _DEFAULT_STATE_RANGE
