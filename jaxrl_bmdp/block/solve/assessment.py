@@ -132,7 +132,8 @@ def _plan_pessimistically(
         remaining_weight = carry[1] + weight
         is_ordinary = means >= highest - remaining_weight * reward_range
         lowest = means.min((0, 1), where=is_present & is_ordinary, initial=jnp.inf)
-        values = means - unseen[layer, ..., None] * jnp.maximum(means - lowest, 0)
+        is_penalized = np.array([True, False]) | (estimate.visits[layer, ..., None] == 0)
+        values = means - is_penalized * unseen[layer, ..., None] * jnp.maximum(means - lowest, 0)
         actions = argmax_with_tolerance(jnp.where(is_known, values[..., 0], -jnp.inf))
 
         hindsight = jnp.broadcast_to(optima[..., :1].max(1, keepdims=True), (*is_known.shape, 1))
@@ -235,7 +236,7 @@ def assess_policy(
     def average(values: Array) -> Array:
         return (xp.where(starts[:, None] > 0, values, 0) * (starts / episodes)[:, None]).sum(0)
 
-    _, value, variance, hindsight, _ = average(columns[0])
+    penalized, value, variance, hindsight, _ = average(columns[0])
     optimal, followed, baselines = xp.split(average(start_values), [sample_count, 2 * sample_count])
     start_variance = average((columns[0, :, 1:2] - value) ** 2)[0]
     # Good and Turing's estimate of the probability of a first code that was never seen.
@@ -243,15 +244,16 @@ def assess_policy(
     width = config.standard_errors * xp.sqrt(followed.var() + start_variance / episodes)
     regrets = optimal - followed
     regret = regrets.mean() + config.standard_errors * regrets.std() + unseen_start
-    # The policy was selected on the same data, which inflates its estimate by twice its regret.
-    lower = value - 2 * (regrets.mean() - regrets.min()) - width - unseen_start
+    # Selecting the policy on the same data inflates its estimate by up to twice its regret.
+    bias = regrets.mean() - regrets.min()
+    lower = xp.minimum(value - 2 * bias - width, penalized) - unseen_start
     upper = xp.maximum(followed.mean(), value) + width + unseen_start
 
     has_reward, uniform_gain = reward_range > 0, xp.abs(value - baselines[0])
     gain = xp.where(has_reward, xp.maximum(value - baselines.max(), _MIN_GAIN * uniform_gain), 1)
     prediction = Prediction(
-        value=xp.minimum(value, (lower + upper) / 2),
-        error=upper - xp.minimum(value, (lower + upper) / 2),
+        value=value - bias,
+        error=xp.maximum(upper - value + bias, value - bias - lower),
         optimum=upper + regret,
         gain=xp.maximum(uniform_gain, gain),
         deviation=xp.sqrt(variance + start_variance),
@@ -264,4 +266,5 @@ def estimate_bounds(assessment: Assessment) -> ValueBounds:
     """The model's own bounds, which no fresh episode has tested."""
     prediction = assessment.prediction
     lower, upper = prediction.value - prediction.error, prediction.value + prediction.error
+    upper = get_namespace(assessment).minimum(upper, prediction.optimum)
     return ValueBounds(lower, upper, prediction.optimum, assessment.regret)
