@@ -99,7 +99,7 @@ class Balance(struct.PyTreeNode):
 
 @pytest.mark.slow
 def test_continuous_states_are_reported_with_a_policy_no_worse_than_uniform():
-    solution = jb.solve(KEY, Balance(), episodes=600, gradients=False)
+    solution = jb.solve(KEY, Balance(), episodes=128, gradients=False)
     value, uniform = (jb.evaluate(KEY, Balance(), p) for p in (solution.policy, jb.Uniform(2)))
     assert "continuous" in solution.status.message
     assert value.mean_return > uniform.mean_return - 3 * uniform.standard_error

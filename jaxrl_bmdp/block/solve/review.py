@@ -87,7 +87,7 @@ def review_stage(settings: SolveSettings, state: SolveState, weights: Array) -> 
 
     spec = tables.sizes.spec
     if spec.dtype.kind == "f" and spec.size <= history_test.MAX_CONTINUOUS_ENTRIES:
-        is_due = ~is_exact & (is_last | is_sampled) & state.assessment.may_hide_states
+        is_due = ~is_exact & (is_last | is_sampled)
         diagnosis = apply_if(is_due, partial(_test_continuity, state), diagnosis)
         is_last |= diagnosis.code == Code.CONTINUOUS_STATES
     diagnosis = diagnosis.flag(state.schedule.is_codebook_full, Code.TOO_FEW_STATES, -1)
