@@ -119,8 +119,7 @@ def conclude_test(settings: SolveSettings, state: SolveState) -> SolveState:
     remaining = settings.episode_limit - state.episodes
     is_finished = status.ok | schedule.is_last | ~schedule.outcome.ok
     is_finished |= (schedule.test_count + 1 >= _MAX_ATTEMPTS) | (remaining < 2 * MAX_BATCH_SIZE)
-    margin = returns.standard_error + uniform.standard_error
-    acts_uniformly = is_finished & ~status.ok & (returns.mean + margin < uniform.mean)
+    acts_uniformly = is_finished & ~status.ok & (returns.mean < uniform.mean)
     measured = (comparison.bounds.lower, comparison.bounds.upper)
     lower, upper = xp.where(
         acts_uniformly, xp.stack(uniform.bound_mean(prediction.gain)), xp.stack(measured)
