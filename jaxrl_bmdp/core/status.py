@@ -96,6 +96,11 @@ class Status(struct.PyTreeNode):
         return self.code == Code.OK.value
 
     @property
+    def is_misspecified(self) -> Array:
+        """Whether the run failed for another reason than a lack of data."""
+        return ~self.ok & (self.code != Code.UNCERTAIN.value)
+
+    @property
     def message(self) -> str:
         """The status as text. Not available under `jit`."""
         codes = np.asarray(self.code)

@@ -171,14 +171,14 @@ class Moments(struct.PyTreeNode):
         means: `[K, d]` the term of each code.
         offsets: `[T, d]` the term of each layer.
         whitening: `[d, d]` the map after which the residuals have unit covariance.
-        freedom: The number of directions in which they vary, which is their mean squared length.
+        degrees_of_freedom: The directions in which they vary, which is their mean squared length.
     """
 
     sizes: Array
     means: Array
     offsets: Array
     whitening: Array
-    freedom: Array
+    degrees_of_freedom: Array
 
     @classmethod
     def estimate(
@@ -203,15 +203,19 @@ class Moments(struct.PyTreeNode):
         penalty += size / rows * noise + 1e-20  # Few rows underestimate the smallest variances.
         factor = jnp.linalg.cholesky(covariance + jnp.diag(penalty))
         whitening = solve_triangular(factor, jnp.eye(size, dtype=jnp.float32), lower=True).T
-        freedom = jnp.maximum(size - ((whitening**2).sum(1) * penalty).sum(), 1)
+        degrees_of_freedom = jnp.maximum(size - ((whitening**2).sum(1) * penalty).sum(), 1)
         return cls(
-            sizes, jnp.where(sizes[:, None] > 0, means, fallback), offsets, whitening, freedom
+            sizes,
+            jnp.where(sizes[:, None] > 0, means, fallback),
+            offsets,
+            whitening,
+            degrees_of_freedom,
         )
 
     @property
     def errors(self) -> Array:
         """`[K]` the expected squared error of each mean, after whitening."""
-        return self.freedom / jnp.maximum(self.sizes, 1)
+        return self.degrees_of_freedom / jnp.maximum(self.sizes, 1)
 
 
 def compute_squared_distances(first: Array, second: Array) -> Array:

@@ -30,7 +30,7 @@ def _sum_by_code(data: FeatureData, labels: Array, values: Array, capacity: int)
     return scatter_add(jnp.zeros(capacity, jnp.float32), labels, values * data.get_mask(labels))
 
 
-def _find_rivals(arrivals: Array, ranks: Array) -> tuple[Array, Array]:
+def _find_competing_codes(arrivals: Array, ranks: Array) -> tuple[Array, Array]:
     """For each code and cause, the larger code that the cause led to most often, and how often.
 
     Args:
@@ -41,13 +41,15 @@ def _find_rivals(arrivals: Array, ranks: Array) -> tuple[Array, Array]:
     counts = jnp.int32(jnp.minimum(arrivals, 2**30 // capacity))
     packed = counts * capacity + jnp.arange(capacity, dtype=jnp.int32)[:, None]
     by_size = jnp.pad(packed[jnp.argsort(ranks)][1:], ((0, 1), (0, 0)))
-    rival_counts, rivals = jnp.divmod(jax.lax.cummax(by_size, reverse=True)[ranks], capacity)
-    return rivals, jnp.float32(rival_counts)
+    competing_counts, competing_codes = jnp.divmod(
+        jax.lax.cummax(by_size, reverse=True)[ranks], capacity
+    )
+    return competing_codes, jnp.float32(competing_counts)
 
 
-def _measure_predictability(arrivals: Array, rival_counts: Array, num_actions: int) -> Array:
-    """`[K]` how often the causes of a code lead to it rather than to its rival."""
-    shares = (arrivals - 0.5) / jnp.maximum(arrivals + rival_counts, 1)
+def _measure_predictability(arrivals: Array, competing_counts: Array, num_actions: int) -> Array:
+    """`[K]` how often the causes of a code lead to it rather than to its competing code."""
+    shares = (arrivals - 0.5) / jnp.maximum(arrivals + competing_counts, 1)
     # A distractor that persists would make any code predictable from itself.
     arrivals *= jnp.arange(len(arrivals))[:, None] != jnp.arange(arrivals.shape[1]) // num_actions
     return (arrivals * shares).sum(1) / jnp.maximum(arrivals.sum(1), 1)
@@ -154,8 +156,8 @@ def find_redundant_codes(
     pairs = labels[:, :-1] * num_actions + data.actions
     causes = jnp.pad(pairs, ((0, 0), (1, 0)), constant_values=ABSENT)  # The start is one more.
     arrivals = data.count_rows((capacity, capacity * num_actions), labels, causes)
-    rivals, rival_counts = _find_rivals(arrivals, ranks)
-    predictability = _measure_predictability(arrivals, rival_counts, num_actions)
+    competing_codes, competing_counts = _find_competing_codes(arrivals, ranks)
+    predictability = _measure_predictability(arrivals, competing_counts, num_actions)
 
     confidence = map_chunks(
         lambda chunk: jax.nn.softmax((chunk + codebook.layer_bias) / _TEMPERATURE).max(-1),
@@ -166,7 +168,9 @@ def find_redundant_codes(
         _sum_by_code(data, labels, 1 - confidence, capacity) < config.max_ambiguity * sizes
     )
     nearest = distances.argmin(1).astype(jnp.int32)[labels]
-    likeliest = jnp.where(rival_counts[labels, causes] > 0, rivals[labels, causes], nearest)
+    likeliest = jnp.where(
+        competing_counts[labels, causes] > 0, competing_codes[labels, causes], nearest
+    )
     substitutes = jnp.stack([nearest, likeliest])[..., :-1]
     effects = jnp.float32(config.outcome_effects)[jnp.arange(2)[:, None] * is_isolated]
     threshold = jnp.float32(config.outcome_evidence)[jnp.int32(is_isolated)]

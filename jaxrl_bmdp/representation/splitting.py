@@ -15,7 +15,7 @@ from jaxrl_bmdp.representation.features import FeatureData, multiply
 from jaxrl_bmdp.representation.indexing import get_buckets, hash_integers
 
 _BUCKETS = 2**18
-_PRIOR_FREEDOM = 30.0
+_PRIOR_DEGREES_OF_FREEDOM = 30.0
 _MAX_RANKED_EFFECT = 25.0
 _CANDIDATES_PER_SPLIT = 4
 
@@ -77,13 +77,16 @@ def _test_groups(
     rows = jnp.maximum(code_counts.sum(1, keepdims=True), 1)
     white = multiply(residuals, moments.whitening) * jax.lax.rsqrt(2 * rows)
     signal, noise = (((white[::2] + sign * white[1::2]) ** 2).sum(1) for sign in (1, -1))
-    freedom, noise_freedom = moments.freedom, moments.freedom + _PRIOR_FREEDOM
-    noise = freedom * jnp.maximum((noise + _PRIOR_FREEDOM) / noise_freedom, 1)
-    # Chernoff's bound on the tail of the F distribution.
-    ratios, total = jnp.maximum(signal / noise, 1), freedom + noise_freedom
-    evidence = total * jnp.log((freedom * ratios + noise_freedom) / total) - freedom * jnp.log(
-        ratios
+    degrees_of_freedom, noise_degrees = (
+        moments.degrees_of_freedom,
+        moments.degrees_of_freedom + _PRIOR_DEGREES_OF_FREEDOM,
     )
+    noise = degrees_of_freedom * jnp.maximum((noise + _PRIOR_DEGREES_OF_FREEDOM) / noise_degrees, 1)
+    # Chernoff's bound on the tail of the F distribution.
+    ratios, total = jnp.maximum(signal / noise, 1), degrees_of_freedom + noise_degrees
+    evidence = total * jnp.log(
+        (degrees_of_freedom * ratios + noise_degrees) / total
+    ) - degrees_of_freedom * jnp.log(ratios)
     evidence /= 2
 
     rows = rows[::2] + rows[1::2]
@@ -136,6 +139,6 @@ def propose_codes(
     errors = jnp.append(tested.errors, moments.errors)
     distances = compute_squared_distances(white, others) - errors - tested.errors[:, None]
     is_better = jnp.tri(len(white), k=-1, dtype=bool)
-    is_rival = jnp.hstack([is_better, jnp.tile(is_active, (len(white), 1))])
-    repeats = (is_rival & (distances < tested.effects[:, None] / 2)).any(1)
+    is_competing = jnp.hstack([is_better, jnp.tile(is_active, (len(white), 1))])
+    repeats = (is_competing & (distances < tested.effects[:, None] / 2)).any(1)
     return _select_best(tested.replace(scores=tested.scores * ~repeats), config.max_splits)

@@ -197,3 +197,13 @@ def test_vmap_over_budgets_and_thresholds_equals_plain_calls(is_batched, monkeyp
     assert results[1][1:].tolist() == [jb.Code.OK, jb.Code.UNCERTAIN]
     for index, arguments in enumerate(zip(budgets.tolist(), limits.tolist(), strict=True)):
         jax.tree.map(np.testing.assert_array_equal, jb.take(results, index), learn(*arguments))
+
+
+@pytest.mark.slow
+def test_solve_offline_under_jit_equals_a_plain_call():
+    def learn(log):
+        solution = jb.solve_offline(KEY, log, num_actions=2, horizon=3)
+        return solution.status.code, solution.policy.actions, solution.value_bounds.lower
+
+    log = make_ragged_log(True)
+    jax.tree.map(np.testing.assert_allclose, jax.jit(learn)(log), learn(log))

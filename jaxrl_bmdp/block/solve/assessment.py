@@ -33,7 +33,7 @@ _MIN_GAIN = 0.01  # Of the gain over uniform actions, for tasks where a constant
 
 
 @stored("solve.assessment")
-class Assessment(struct.PyTreeNode):
+class PolicyEvaluation(struct.PyTreeNode):
     """What the model says about its best policy.
 
     Attributes:
@@ -50,7 +50,7 @@ class Assessment(struct.PyTreeNode):
     may_hide_states: Array
 
     @classmethod
-    def create(cls) -> Assessment:
+    def create(cls) -> PolicyEvaluation:
         """The assessment of no data."""
         zero, one, infinity = (make_full((), each, jnp.float32) for each in (0, 1, np.inf))
         prediction = Prediction(zero, infinity, infinity, one, zero)
@@ -225,7 +225,7 @@ def run_bootstrap(
 
 def assess_policy(
     bootstrap: Bootstrap, counts: TransitionCounts, config: SolveConfig
-) -> Assessment:
+) -> PolicyEvaluation:
     """Averages `bootstrap` over the first codes. The policy's regret there bounds its true one."""
     policy = bootstrap.policy
     inputs = (policy.columns, policy.extremes, bootstrap.start_values, bootstrap.reward_range)
@@ -259,10 +259,10 @@ def assess_policy(
         deviation=xp.sqrt(variance + start_variance),
     )
     may_hide_states = (hindsight - followed.mean() > config.tolerance * gain) | ~has_reward
-    return Assessment(prediction, regret, gain, may_hide_states)
+    return PolicyEvaluation(prediction, regret, gain, may_hide_states)
 
 
-def estimate_bounds(assessment: Assessment) -> ValueBounds:
+def estimate_bounds(assessment: PolicyEvaluation) -> ValueBounds:
     """The model's own bounds, which no fresh episode has tested."""
     prediction = assessment.prediction
     lower, upper = prediction.value - prediction.error, prediction.value + prediction.error

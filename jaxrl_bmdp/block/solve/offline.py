@@ -233,11 +233,13 @@ def solve_offline(
     run_fits = partial(run_while, is_improving, improve, state)
     with np.errstate(all="ignore"):  # The bounds of an empty model are infinite.
         state = run_fits() if can_grow else call_unbatched(run_fits)
+    outcome, bounds = state.schedule.outcome, estimate_bounds(state.assessment)
+    excess = get_namespace(state).where(outcome.is_misspecified, np.float32(np.inf), np.float32(0))
     state = state.replace(
         episodes=0 * state.episodes,
-        status=state.schedule.outcome.replace(is_offline=True),
+        status=outcome.replace(is_offline=True),
         schedule=state.schedule.replace(is_finished=np.True_),
-        bounds=estimate_bounds(state.assessment),
+        bounds=bounds.replace(optimum=bounds.optimum + excess, regret=bounds.regret + excess),
     )
     solution = build_solution(state, settings.num_states, weights)
     return _truncate_solution(solution, horizon) if horizon < logged_horizon else solution

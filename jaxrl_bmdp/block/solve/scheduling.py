@@ -109,7 +109,7 @@ def conclude_test(settings: SolveSettings, state: SolveState) -> SolveState:
     xp, schedule, prediction = get_namespace(state), state.schedule, state.assessment.prediction
     returns, uniform = state.returns, state.uniform_returns
     comparison = compare_prediction(returns, prediction, settings.config.max_regret)
-    is_misspecified = ~schedule.outcome.ok & (schedule.outcome.code != Code.UNCERTAIN)
+    is_misspecified = schedule.outcome.is_misspecified
     status = jax.tree.map(
         lambda *pair: xp.where(is_misspecified, *pair), schedule.outcome, state.status
     )

@@ -14,7 +14,7 @@ from jax import Array
 from jaxrl_bmdp._utils.control_flow import get_namespace, is_traced
 from jaxrl_bmdp._utils.trees import make_full
 from jaxrl_bmdp.block.exploration import CheckedExploration
-from jaxrl_bmdp.block.solve.assessment import Assessment
+from jaxrl_bmdp.block.solve.assessment import PolicyEvaluation
 from jaxrl_bmdp.block.solve.buffer import ReplayBuffer
 from jaxrl_bmdp.block.solve.config import SolveConfig
 from jaxrl_bmdp.block.solve.solution import Solution
@@ -144,7 +144,7 @@ class SolveSettings(struct.PyTreeNode):
             tables=LearnedTables.create(sizes),
             buffer=ReplayBuffer.create(sizes.spec, sizes.horizon, buffer_capacity),
             schedule=schedule,
-            assessment=Assessment.create(),
+            assessment=PolicyEvaluation.create(),
             returns=ReturnStatistics.create(),
             uniform_returns=ReturnStatistics.create(),
             bounds=ValueBounds(negative, infinity, infinity, infinity, is_measured=True),

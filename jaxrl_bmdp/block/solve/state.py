@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxrl_bmdp._utils.control_flow import get_namespace, is_traced, to_host
 from jaxrl_bmdp._utils.trees import make_full
-from jaxrl_bmdp.block.solve.assessment import PLAN_COUNT, Assessment
+from jaxrl_bmdp.block.solve.assessment import PLAN_COUNT, PolicyEvaluation
 from jaxrl_bmdp.block.solve.buffer import ReplayBuffer
 from jaxrl_bmdp.block.solve.counts import TransitionCounts
 from jaxrl_bmdp.core.measurement import ReturnStatistics, ValueBounds
@@ -172,7 +172,7 @@ class SolveState(State):
     tables: LearnedTables
     buffer: ReplayBuffer
     schedule: Schedule
-    assessment: Assessment
+    assessment: PolicyEvaluation
     returns: ReturnStatistics
     uniform_returns: ReturnStatistics
     bounds: ValueBounds
