@@ -136,6 +136,14 @@ def test_a_layer_that_ignores_the_action_is_no_failure():
     assert gain[2] < 0.02 and np.delete(gain, 2).min() > 0.1
 
 
+def test_without_a_reward_new_codes_are_not_certified_at_once():
+    env, algorithm = make_env(LOCK.model.replace(rewards=0 * LOCK.model.rewards)), jb.Solve()
+    state = algorithm.init(KEY, env)
+    while not state.schedule.outcome.ok or not state.step:
+        state = algorithm.step(state, env)
+    assert state.episodes >= 2 * state.schedule.last_discovery > 0
+
+
 def test_pure_noise_is_reported():
     assert jb.solve(KEY, make_env(signal=0.0), episodes=600).status.code == jb.Code.STALLED
 

@@ -40,6 +40,7 @@ class PolicyEvaluation(struct.PyTreeNode):
         prediction: Its `gain` is that over uniform actions.
         regret: An upper bound on the policy's regret, if the codes are Markov.
         gain: The policy's advantage over uniform and constant actions.
+        has_reward: Whether two different rewards were ever seen.
         may_hide_states: Whether a finer representation could give a better policy. Only random
             outcomes, or a reward that was never found, leave room for that.
     """
@@ -47,6 +48,7 @@ class PolicyEvaluation(struct.PyTreeNode):
     prediction: Prediction
     regret: Array
     gain: Array
+    has_reward: Array
     may_hide_states: Array
 
     @classmethod
@@ -54,7 +56,7 @@ class PolicyEvaluation(struct.PyTreeNode):
         """The assessment of no data."""
         zero, one, infinity = (make_full((), each, jnp.float32) for each in (0, 1, np.inf))
         prediction = Prediction(zero, infinity, infinity, one, zero)
-        return cls(prediction, infinity, one, make_full((), True, bool))
+        return cls(prediction, infinity, one, make_full((), False, bool), make_full((), True, bool))
 
 
 class PolicyValues(struct.PyTreeNode):
@@ -259,7 +261,7 @@ def assess_policy(
         deviation=xp.sqrt(variance + start_variance),
     )
     may_hide_states = (hindsight - followed.mean() > config.tolerance * gain) | ~has_reward
-    return PolicyEvaluation(prediction, regret, gain, may_hide_states)
+    return PolicyEvaluation(prediction, regret, gain, has_reward, may_hide_states)
 
 
 def estimate_bounds(assessment: PolicyEvaluation) -> ValueBounds:

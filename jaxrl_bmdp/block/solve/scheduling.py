@@ -48,13 +48,16 @@ def schedule_stage(
     config, schedule, assessment = settings.config, state.schedule, state.assessment
     xp, episodes, limit = get_namespace(state), state.episodes, settings.episode_limit
     encoder, batch_size = state.tables.encoder, settings.get_batch_size(state.tables.sizes.codes)
-    outcome = diagnosis.flag(
-        ~(assessment.regret <= config.max_regret * assessment.gain), Code.UNCERTAIN, -1
-    )
+    is_exact, has_fit = to_host(encoder.is_exact), schedule.code_gain >= 0
+    is_discovering = (schedule.code_gain > 0) | (encoder.code_count == 1)
+    last_discovery = xp.where(is_discovering, episodes, schedule.last_discovery)
+    # Without a reward, misread observations can make new codes look explored at once.
+    is_premature = ~is_exact & ~assessment.has_reward & (episodes < 2 * last_discovery)
+    is_bounded = assessment.regret <= config.max_regret * assessment.gain
+    outcome = diagnosis.flag(is_premature | ~is_bounded, Code.UNCERTAIN, -1)
     tolerance = config.tolerance if settings.episodes is None else config.budget_tolerance
     is_converged = is_explored & (assessment.regret <= tolerance * assessment.gain)
 
-    is_exact, has_fit = to_host(encoder.is_exact), schedule.code_gain >= 0
     can_train = ~is_exact & settings.gradients
     may_improve = can_train & assessment.may_hide_states
     is_untrained = may_improve & (schedule.training_count == 0)
@@ -83,8 +86,6 @@ def schedule_stage(
     test_target = episodes + xp.where(outcome.ok, test_size + batch_size - 1, MAX_BATCH_SIZE)
     test_target = xp.where(schedule.is_last, limit, xp.minimum(test_target, limit))
 
-    is_discovering = (schedule.code_gain > 0) | (encoder.code_count == 1)
-    last_discovery = xp.where(is_discovering, episodes, schedule.last_discovery)
     # Fits back off exponentially from the latest one that gained a code.
     next_fit = xp.where(has_fit, 2 * episodes - last_discovery, schedule.next_fit)
     needs_training = is_explored & assessment.may_hide_states & ~succeeds
