@@ -127,7 +127,7 @@ def assess_model(
         max_lag: The largest lag of a feature. By default there is no limit.
     """
     horizon, num_actions, symbol_count = model.horizon, model.num_actions, model.num_observations
-    episodes = replace_ended_observations(episodes, jnp.int32(symbol_count - 1))
+    episodes = replace_ended_observations(episodes, symbol_count - 1)
     predicted_symbols, predicted_rewards = _predict_outcomes(model, episodes)
     symbols, actions = episodes.observations.T, episodes.actions.T
     # Only the actions that can be penalized need a range that contains the penalty.

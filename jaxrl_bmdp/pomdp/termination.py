@@ -38,7 +38,9 @@ def get_live_mask(episodes: Trajectories) -> Array:
     return jnp.pad(~episodes.terminated, ((0, 0), (1, 0)), constant_values=True)
 
 
-def replace_ended_observations(episodes: Trajectories, end_observation: Array) -> Trajectories:
+def replace_ended_observations(
+    episodes: Trajectories, end_observation: Array | int
+) -> Trajectories:
     """Replaces the terminal observation and its padding by the end state's."""
     is_live = jnp.expand_dims(get_live_mask(episodes), range(2, episodes.observations.ndim))
     return episodes.replace(observations=jnp.where(is_live, episodes.observations, end_observation))

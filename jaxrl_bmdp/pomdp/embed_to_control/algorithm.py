@@ -47,7 +47,8 @@ def has_real_observations(env: Environment) -> bool:
 
 
 def _make_infinite_bounds() -> ValueBounds:
-    return ValueBounds(*jnp.float32([-jnp.inf, jnp.inf, jnp.inf, jnp.inf]), is_measured=True)
+    infinity = jnp.float32(jnp.inf)
+    return ValueBounds(-infinity, infinity, infinity, infinity, is_measured=True)
 
 
 @stored("pomdp.etc.algorithm")

@@ -141,7 +141,7 @@ class LowRankClass(struct.PyTreeNode):
     def make_search_space(self, fit: LowRankFit, fitted: Model) -> SearchSpace:
         """Offsets on the parameters of φ and ψ. The emission densities stay fixed."""
 
-        def build_model(offsets: PyTree, step_size: Array) -> tuple[Model, Array]:
+        def build_model(offsets: PyTree, step_size: Array) -> tuple[Model, Array | None]:
             dynamics = optax.tree.add_scale(fit.dynamics, _OFFSET_SCALE * step_size, offsets)
             shifted = self.get_representation(fit.replace(dynamics=dynamics))
             start, transitions = shifted.model.start, shifted.model.transitions

@@ -148,7 +148,7 @@ def _plan_model(
     model: Model, discount: ArrayLike, sweep_count: ArrayLike, point_count: int
 ) -> LayeredVectors:
     model = discount_rewards(model, discount)
-    return improve_vectors(model, init_vectors(model, point_count), sweep_count)
+    return improve_vectors(model, init_vectors(model, point_count), jnp.asarray(sweep_count))
 
 
 def discount_rewards(model: Model, discount: ArrayLike) -> Model:
@@ -229,8 +229,8 @@ def make_exploration_policy(
         return _count_marked_visits(chunk, posterior, model.num_actions, symbol_count)
 
     visits = sum_posteriors(count_visits, (symbol_count, *tables.rewards.shape), fit, tables, data)
-    rewards, *incentives = _compute_incentives(fit, model, data, *visits, config)
-    graph = _plan_exploration(model.replace(rewards=rewards), discount)
+    incentives = _compute_incentives(fit, model, data, *visits, config)
+    graph = _plan_exploration(model.replace(rewards=incentives[0]), discount)
     graph = apply_if(is_test, lambda _: plan_final_policy(model, discount).graph, graph)
     modes = _assign_modes(np.arange(BATCH_SIZE), is_test, config)
-    return ExplorationPolicy(model, *incentives, graph, modes, is_test)
+    return ExplorationPolicy(model, *incentives[1:], graph, modes, is_test)

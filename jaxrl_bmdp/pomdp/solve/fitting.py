@@ -1,6 +1,7 @@
 """A model as expected counts, and stepwise EM on the buffer."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +56,7 @@ class Fit(struct.PyTreeNode):
         return self.counts.start.shape[-1]
 
     @property
-    def is_active(self) -> Array:
+    def is_active(self) -> Any:
         """`[S]`."""
         return np.arange(self.capacity) < self.state_count
 
@@ -191,9 +192,10 @@ def run_stepwise_em(
     def update_fit(carry: tuple[Array, Fit, Array]) -> tuple[Array, Fit, Array]:
         iteration, fit, _ = carry
         tables, index = estimate_tables(fit, config), data.size + iteration * chunk_count
-        return iteration + 1, *_run_e_step(fit, tables, data, index, chunk_count)[:2]
+        fit, log_likelihood, _ = _run_e_step(fit, tables, data, index, chunk_count)
+        return iteration + 1, fit, log_likelihood
 
-    initial = np.int32(0), fit, np.float32(0)
+    initial: Any = np.int32(0), fit, np.float32(0)
     return run_while(lambda carry: carry[0] < iterations, update_fit, initial)[1:]
 
 
@@ -217,6 +219,6 @@ def sum_posteriors(
         chunk, posterior = _run_e_step(fit, tables, data, index, np.int32(1))[2]
         return index + 1, function(chunk, posterior) + total
 
-    initial = np.int32(0), np.zeros(shape, np.float32)
+    initial: Any = np.int32(0), np.zeros(shape, np.float32)
     total = run_while(lambda carry: carry[0] < chunk_count, add_chunk, initial)[1]
     return total, xp.float32(data.chunk_count) / xp.float32(chunk_count)

@@ -103,7 +103,8 @@ def merge_states(
         losses = xp.where(is_used | is_used[:, None], np.inf, losses)
         return losses, xp.where(indices == removed, kept, targets), state_count - 1
 
-    _, targets, state_count = run_while(should_merge, merge_pair, (losses, indices, old_count))
+    initial = losses, xp.asarray(indices), old_count
+    _, targets, state_count = run_while(should_merge, merge_pair, initial)
     targets = (xp.cumsum(targets == indices) - 1)[targets]
     mapping = xp.float32((targets[:, None] == indices) & is_active[:, None])
     return map_states(fit, mapping, state_count), state_count < old_count

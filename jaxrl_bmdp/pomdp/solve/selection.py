@@ -86,8 +86,9 @@ def _fit_candidate(
 ) -> Fit:
     """Runs EM from `proposal`, and merges its states down to at most `num_states`."""
     state_count = to_host(proposal.state_count)
+    xp = get_namespace(state_count)
     # A proposal of over 16 states gets proportionally more iterations, on more chunks.
-    scale = get_namespace(state_count).maximum(state_count / 16, 1)
+    scale = xp.maximum(state_count / 16, 1)
 
     def run_iterations(fit: Fit, iterations: ArrayLike) -> Fit:
         return run_stepwise_em(fit, data, iterations, 2 * scale**0.5, config)[0]
@@ -97,7 +98,7 @@ def _fit_candidate(
         return run_iterations(fit, _ITERATIONS_AFTER_MERGE), has_merged
 
     fit = run_iterations(proposal, config.search_iterations * scale)
-    return run_while(lambda carry: carry[1], merge_and_fit, (fit, np.True_))[0]
+    return run_while(lambda carry: carry[1], merge_and_fit, (fit, xp.asarray(True)))[0]
 
 
 def search_models(
