@@ -108,9 +108,9 @@ def test_the_bound_on_the_optimum_allows_for_rewards_that_differ_by_layer(gap, e
         assert compute_policy_value(task, solution.policy) > HORIZON * (0.5 + 0.8 * gap)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(8), 3009, 3053])  # The last two rarely incur a penalty.
 def test_the_bounds_and_the_status_hold_on_random_problems(seed):
-    run = measure_problem(seed, 3000)
+    run = measure_problem(seed, 6000)
     assert run["value_holds"]
     assert run["status"] != "OK" or run["score"] > 0.8
 

@@ -40,7 +40,7 @@ class PolicyEvaluation(struct.PyTreeNode):
         prediction: Its `gain` is that over uniform actions.
         regret: An upper bound on the policy's regret, if the codes are Markov.
         gain: The policy's advantage over uniform and constant actions.
-        has_reward: Whether two different rewards were ever seen.
+        reward_span: The highest reward that was seen less the lowest, penalties included.
         may_hide_states: Whether a finer representation could give a better policy. Only random
             outcomes, or a reward that was never found, leave room for that.
     """
@@ -48,7 +48,7 @@ class PolicyEvaluation(struct.PyTreeNode):
     prediction: Prediction
     regret: Array
     gain: Array
-    has_reward: Array
+    reward_span: Array
     may_hide_states: Array
 
     @classmethod
@@ -56,7 +56,7 @@ class PolicyEvaluation(struct.PyTreeNode):
         """The assessment of no data."""
         zero, one, infinity = (make_full((), each, jnp.float32) for each in (0, 1, np.inf))
         prediction = Prediction(zero, infinity, infinity, one, zero)
-        return cls(prediction, infinity, one, make_full((), False, bool), make_full((), True, bool))
+        return cls(prediction, infinity, one, zero, make_full((), True, bool))
 
 
 class PolicyValues(struct.PyTreeNode):
@@ -91,12 +91,14 @@ class Bootstrap(struct.PyTreeNode):
         start_values: `[K, 2 S + 1 + A]` the first layer's optimal values in S bootstrap models, the
             policy's values in them, and the values of uniform and of constant actions.
         reward_range: See the module's docstring. It is 0 if all rewards are equal.
+        reward_span: The same with the penalties.
     """
 
     policy: PolicyValues
     plans: Array
     start_values: Array
     reward_range: Array
+    reward_span: Array
 
 
 def _plan_pessimistically(
@@ -222,17 +224,19 @@ def run_bootstrap(
     last = jnp.zeros((model.num_codes, 2 * sample_count + 1 + num_actions), jnp.float32)
     start_values, plans = jax.lax.scan(back_up, last, jnp.arange(model.horizon), reverse=True)
     plans = jnp.concatenate([policy.actions[None], plans.transpose(2, 0, 1)])
-    return Bootstrap(policy, plans, start_values, reward_range)
+    return Bootstrap(policy, plans, start_values, reward_range, highest - lowest)
 
 
 def assess_policy(
     bootstrap: Bootstrap, counts: TransitionCounts, config: SolveConfig
 ) -> PolicyEvaluation:
     """Averages `bootstrap` over the first codes. The policy's regret there bounds its true one."""
-    policy = bootstrap.policy
-    inputs = (policy.columns, policy.extremes, bootstrap.start_values, bootstrap.reward_range)
-    columns, extremes, start_values, reward_range, starts = to_host((*inputs, counts.starts))
-    xp, sample_count = get_namespace((inputs, starts, config)), config.bootstrap_samples
+    policy, ranges = bootstrap.policy, (bootstrap.reward_range, bootstrap.reward_span)
+    inputs = to_host(
+        (policy.columns, policy.extremes, bootstrap.start_values, counts.starts, *ranges)
+    )
+    columns, extremes, start_values, starts, reward_range, reward_span = inputs
+    xp, sample_count = get_namespace((inputs, config)), config.bootstrap_samples
     episodes = xp.maximum(starts.sum(), 1)
 
     def average(values: Array) -> Array:
@@ -261,7 +265,7 @@ def assess_policy(
         deviation=xp.sqrt(variance + start_variance),
     )
     may_hide_states = (hindsight - followed.mean() > config.tolerance * gain) | ~has_reward
-    return PolicyEvaluation(prediction, regret, gain, has_reward, may_hide_states)
+    return PolicyEvaluation(prediction, regret, gain, reward_span, may_hide_states)
 
 
 def estimate_bounds(assessment: PolicyEvaluation) -> ValueBounds:

@@ -52,7 +52,7 @@ def schedule_stage(
     is_discovering = (schedule.code_gain > 0) | (encoder.code_count == 1)
     last_discovery = xp.where(is_discovering, episodes, schedule.last_discovery)
     # Without a reward, misread observations can make new codes look explored at once.
-    is_premature = ~is_exact & ~assessment.has_reward & (episodes < 2 * last_discovery)
+    is_premature = ~is_exact & (assessment.reward_span == 0) & (episodes < 2 * last_discovery)
     is_bounded = assessment.regret <= config.max_regret * assessment.gain
     outcome = diagnosis.flag(is_premature | ~is_bounded, Code.UNCERTAIN, -1)
     tolerance = config.tolerance if settings.episodes is None else config.budget_tolerance
@@ -109,8 +109,11 @@ def conclude_test(settings: SolveSettings, state: SolveState) -> SolveState:
     """Bounds the policy's value by the stage's returns, and ends the run unless it can improve."""
     xp, schedule, prediction = get_namespace(state), state.schedule, state.assessment.prediction
     returns, uniform = state.returns, state.uniform_returns
-    comparison = compare_prediction(returns, prediction, settings.config.max_regret)
     is_misspecified = schedule.outcome.is_misspecified
+    # A wrong model cannot show that the policy avoids a penalty, so the bounds allow for one.
+    scale = xp.maximum(prediction.gain, is_misspecified * state.assessment.reward_span)
+    prediction = prediction.replace(gain=scale)
+    comparison = compare_prediction(returns, prediction, settings.config.max_regret)
     status = jax.tree.map(
         lambda *pair: xp.where(is_misspecified, *pair), schedule.outcome, state.status
     )
