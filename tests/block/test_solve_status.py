@@ -55,9 +55,9 @@ def compute_exact_value(env, solution):
     return env.model.value(np.eye(ACTIONS)[solution.policy.actions[:, codes]])
 
 
-def run_stages(env, **options):
+def run_stages(env, key=KEY, **options):
     algorithm = jb.Solve(**options)
-    state = algorithm.init(KEY, env)
+    state = algorithm.init(key, env)
     while not algorithm.is_finished(state):
         state = algorithm.step(state, env)
     return state
@@ -107,11 +107,14 @@ def test_layers_that_share_their_dynamics_share_their_data():
     transitions = jnp.broadcast_to(env.model.transitions[1], env.model.transitions.shape)
     rewards = np.broadcast_to(np.eye(STATES)[:, :1], SHAPE)
     env = make_env(env.model.start, transitions, rewards)
-    shared, separate = (
-        run_stages(env, episodes=400, share_layers=share).assessment for share in (True, False)
-    )
+
+    def measure_regret(share_layers):
+        keys = map(jax.random.key, range(6))
+        states = (run_stages(env, key, episodes=400, share_layers=share_layers) for key in keys)
+        return np.mean([state.assessment.regret for state in states])
+
     # Three layers have a reward to come, so the errors should shrink by about the root of 3.
-    assert shared.regret < 0.7 * separate.regret
+    assert measure_regret(True) < 0.7 * measure_regret(False)
 
 
 def test_a_catastrophic_action_does_not_loosen_the_tolerance():
