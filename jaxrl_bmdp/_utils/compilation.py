@@ -28,7 +28,9 @@ from jaxrl_bmdp._utils.user_code import (
 _trace_context = jax.make_user_context(None)
 """The snapshot under which JAX is tracing. It is part of the key of every JAX cache."""
 
-_pinned_snapshot = contextvars.ContextVar[str | None]("snapshot", default=None)
+_pinned = contextvars.ContextVar[tuple[str | None, Any]]("snapshot", default=(None, None))
+"""The pinned snapshot, and the cache of `contains_user_code` for as long as it is pinned."""
+
 _jaxpr_digests = weakref.WeakKeyDictionary[Any, str]()
 
 
@@ -39,12 +41,12 @@ def pin_snapshot(snapshot: str, *, applies_to_jax_jit: bool = False) -> Iterator
     Args:
         applies_to_jax_jit: Whether the snapshot also keys the caches of plain `jax.jit`.
     """
-    token = _pinned_snapshot.set(snapshot)
+    token = _pinned.set((snapshot, {}))
     try:
         with _trace_context(snapshot if applies_to_jax_jit else _trace_context.value):
             yield
     finally:
-        _pinned_snapshot.reset(token)
+        _pinned.reset(token)
 
 
 def _describe_parameter(name: str, value: Any) -> Any:
@@ -87,9 +89,10 @@ def _get_snapshot_record(program: Hashable) -> dict[str, str]:
 
 def _select_snapshot(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     """The first snapshot under which this call traced to the program that it traces to now."""
-    if _trace_context.value is not None or not contains_user_code((args, kwargs)):
+    pinned_snapshot, cache = _pinned.get()
+    if _trace_context.value is not None or not contains_user_code((args, kwargs), cache):
         return _trace_context.value
-    snapshot = _pinned_snapshot.get() or take_snapshot((args, kwargs))
+    snapshot = pinned_snapshot or take_snapshot((args, kwargs))
     # Under `grad` or `vmap`, equal programs may still differ in their custom rules.
     if is_traced((args, kwargs)):
         return snapshot

@@ -304,16 +304,18 @@ def _get_static_parts(tree: PyTree) -> tuple[Any, ...]:
     return treedef, *(leaf for leaf in leaves if not isinstance(leaf, _DYNAMIC_LEAF_TYPES))
 
 
-@functools.lru_cache(maxsize=1024)
-def _reaches_user_code(static_parts: tuple[Any, ...]) -> bool:
-    walker = _Walker(_Scope.TRACE)
-    walker.hash_root(static_parts)
-    return walker.has_user_code
+def contains_user_code(tree: PyTree, cache: dict[Any, bool] | None = None) -> bool:
+    """Whether `tree` has a class or a function from outside this library and its dependencies.
 
-
-def contains_user_code(tree: PyTree) -> bool:
-    """Whether `tree` has a class or a function from outside this library and its dependencies."""
-    return _reaches_user_code(_get_static_parts(tree))
+    Args:
+        cache: Earlier results. It refers to the static parts of trees, and so keeps them alive.
+    """
+    static_parts, cache = _get_static_parts(tree), {} if cache is None else cache
+    if static_parts not in cache:
+        walker = _Walker(_Scope.TRACE)
+        walker.hash_root(static_parts)
+        cache[static_parts] = walker.has_user_code
+    return cache[static_parts]
 
 
 def take_snapshot(tree: PyTree) -> str:
