@@ -164,6 +164,7 @@ def solve(
         config: The thresholds.
         **options: See `RunOptions`.
 
+    >>> import jax
     >>> import jaxrl_bmdp as jb
     >>> env = jb.envs.comb_lock(jax.random.key(0), horizon=5)
     >>> solution = jb.solve(jax.random.key(1), env)
