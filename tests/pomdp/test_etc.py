@@ -71,7 +71,7 @@ def compute_soft_counts(key, basis, windows, weights):
 
 
 def learn_recall(env, networks=NETWORKS):
-    sizes = {"num_states": 2, "episodes": 6000, "num_components": 2}
+    sizes = {"num_states": 2, "episodes": 12_000, "num_components": 2}
     return jb.etc(KEY, env, **sizes, networks=networks, oracle=compute_soft_counts)
 
 
